@@ -1,0 +1,97 @@
+//! Load-time constants. The verifier sees their values, so what is switched off costs nothing.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Which processes are sampled.
+pub mod scope {
+    /// The children of one thread, from their exec on, with their descendants.
+    pub const COMMAND: u32 = 0;
+    /// The listed processes, with their descendants.
+    pub const LISTED: u32 = 1;
+    /// Whatever runs in one cgroup or below it.
+    pub const CGROUP: u32 = 2;
+    /// Every process in memprof's PID namespace or below it.
+    pub const ALL: u32 = 3;
+}
+
+/// How the user half of a stack is taken.
+pub mod user_stack {
+    pub const NONE: u32 = 0;
+    /// Copy the live bytes, for user space to unwind.
+    pub const COPY: u32 = 1;
+    /// Walk frame pointers, and count repeats in a map.
+    pub const FRAME_POINTERS: u32 = 2;
+}
+
+/// The event that a sample belongs to.
+pub mod slot {
+    pub const CPU: u32 = 0;
+    pub const PAGE_ALLOC: u32 = 1;
+    pub const PAGE_FREE: u32 = 2;
+    pub const OFF_CPU: u32 = 3;
+    /// This and the following slots go to perf counters, in the order asked for.
+    pub const FIRST_COUNTER: u32 = 8;
+    pub const COUNT: u32 = 32;
+}
+
+/// The most ring buffers that the CPUs are spread over.
+pub const MAX_RINGS: u32 = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Settings {
+    pub cpu_period_ns: u64,
+    pub page_interval: u64,
+    pub page_size: u64,
+    /// A ring that holds this many bytes wakes user space.
+    pub wake_bytes: u64,
+    /// Whether the page interval widens when stacks come too fast.
+    pub page_interval_widens: u32,
+    pub scope: u32,
+    /// The thread that launches the command, in memprof's PID namespace.
+    pub launcher_tid: u32,
+    /// The inode of memprof's PID namespace, or 0 in the initial one.
+    pub pid_namespace: u32,
+    pub user_stack: u32,
+    pub kernel_stack: u32,
+    /// 0 on kernels where reading user memory from an interrupt can hang the host.
+    pub may_read_user: u32,
+    /// The number of rings in use, less one. The number is a power of two.
+    pub ring_mask: u32,
+    pub layout: Layout,
+}
+
+/// Byte offsets into the running kernel's structures, from its BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Layout {
+    pub task_state: u32,
+    pub task_flags: u32,
+    pub task_pid: u32,
+    pub task_tgid: u32,
+    pub task_mm: u32,
+    pub task_group_leader: u32,
+    pub task_thread_pid: u32,
+    pub task_start_time: u32,
+    pub task_comm: u32,
+    pub task_in_execve: u32,
+    pub task_in_execve_mask: u32,
+    pub task_runtime: u32,
+    /// 0 where the kernel does not count the time spent waiting for a CPU.
+    pub task_run_delay: u32,
+    pub task_thread_pointer: u32,
+    pub mm_start_stack: u32,
+    pub mm_start_code: u32,
+    pub mm_end_code: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub pid_namespace_inum: u32,
+    /// The bytes of `pt_regs` that hold user registers.
+    pub regs_size: u32,
+    pub regs_sp: u32,
+    pub regs_ip: u32,
+    /// The bytes below the stack pointer that a function may use.
+    pub red_zone: u32,
+}
+
+const _: () = assert!(size_of::<Settings>() == 64 + size_of::<Layout>());

@@ -1,0 +1,74 @@
+//! Decides which processes belong to the target.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{CgroupArray, HashMap};
+use memprof_common::{Loss, Process, scope, slot};
+
+use crate::kernel::{Task, setting};
+use crate::maps::{Entry, PROCESSES, count_loss};
+
+/// Processes that user space has named by their ids in its own PID namespace, until they first run.
+#[map]
+static LISTED: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
+
+#[map]
+static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
+
+/// The running process, if it belongs to the target.
+#[inline(always)]
+pub fn current() -> Option<&'static mut Process> {
+    let scope = setting!(scope);
+    if scope == scope::CGROUP && CGROUP.current_task_under_cgroup(0) != Ok(true) {
+        return None;
+    }
+    let kernel_pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+    match PROCESSES.entry(kernel_pid) {
+        Some(process) => (scope != scope::COMMAND || process.active != 0).then_some(process),
+        None if scope == scope::COMMAND || kernel_pid == 0 => None,
+        None => adopt(Task::current(), scope != scope::LISTED),
+    }
+}
+
+/// The process of any task, if it belongs to the target.
+#[inline(always)]
+pub fn of(task: Task) -> Option<&'static mut Process> {
+    match PROCESSES.entry(task.kernel_pid()) {
+        Some(process) => (process.active != 0).then_some(process),
+        None => adopt(task, setting!(scope) == scope::ALL),
+    }
+}
+
+/// Takes on a process that was there before the recording, the first time that it is seen.
+#[inline(always)]
+fn adopt(task: Task, unconditionally: bool) -> Option<&'static mut Process> {
+    let leader = task.leader();
+    let pid = leader.tid();
+    if pid == 0 || !(unconditionally || LISTED.entry(pid).is_some()) {
+        return None;
+    }
+    let kernel_pid = task.kernel_pid();
+    // Another thread of the process may have been quicker, and has then counted into its entry.
+    enrol(leader, kernel_pid, true, BPF_NOEXIST.into());
+    // A later process with the same id is not the one that was meant.
+    let _ = LISTED.remove(pid);
+    PROCESSES.entry(kernel_pid)
+}
+
+/// Enters a process into the target, and says whether it is there now.
+#[inline(never)]
+pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> bool {
+    let process = Process {
+        pid: leader.tid(),
+        active: active.into(),
+        start_ns: leader.start_ns(),
+        page_bytes: [0; 2],
+        name: leader.name(),
+    };
+    let entered = PROCESSES.insert(kernel_pid, process, flags).is_ok() || PROCESSES.entry(kernel_pid).is_some();
+    if !entered {
+        count_loss(Loss::ProcessTableFull, slot::CPU, 0);
+    }
+    entered
+}

@@ -1,0 +1,47 @@
+//! Samples on the overflow of a perf event. The attachment's cookie is the event's slot.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::bpf_perf_event_value;
+use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::macros::{map, perf_event};
+use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::programs::PerfEventContext;
+use memprof_common::slot;
+
+use crate::filter;
+use crate::kernel::{now_ns, setting};
+use crate::maps::Entry;
+use crate::stack::{Program, Scratch};
+
+/// Each counter's value at its previous overflow on this CPU.
+#[map]
+static LAST_COUNT: PerCpuArray<u64> = PerCpuArray::with_max_entries(slot::COUNT, 0);
+
+#[perf_event]
+fn sample(ctx: PerfEventContext) -> u32 {
+    take(&ctx);
+    // Nothing goes on to perf's own buffer.
+    0
+}
+
+#[inline(always)]
+fn take(ctx: &PerfEventContext) -> Option<()> {
+    // SAFETY: this is the program's context.
+    let slot = unsafe { helper::bpf_get_attach_cookie(ctx.as_ptr()) } as u32;
+    let mut reading = bpf_perf_event_value { counter: 0, enabled: 0, running: 0 };
+    let period = if slot == slot::CPU {
+        setting!(cpu_period_ns)
+    } else {
+        // The kernel retunes the period all the time, and the counter says what it really was.
+        // SAFETY: the size is that of `reading`.
+        unsafe { helper::bpf_perf_prog_read_value(ctx.ctx, &raw mut reading, size_of_val(&reading) as u32) };
+        let last = core::mem::replace(LAST_COUNT.entry(slot)?, reading.counter);
+        // A CPU that comes back online has a new counter.
+        reading.counter.checked_sub(last).unwrap_or(reading.counter)
+    };
+    let process = filter::current()?;
+    let scratch = Scratch::claim(Program::Sample, slot, period, now_ns())?;
+    (scratch.sample.enabled_ns, scratch.sample.running_ns) = (reading.enabled, reading.running);
+    scratch.send_current(ctx.as_ptr(), process);
+    Some(())
+}

@@ -1,0 +1,63 @@
+//! Where the fields that the BPF programs read lie in the running kernel.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use memprof_common::Layout;
+
+use super::btf::Btf;
+
+/// Registers are in the order of the architecture's `pt_regs`, which is part of its ABI.
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    pub const THREAD_POINTER: &str = "thread.fsbase";
+    pub const REGISTERS: u32 = 21;
+    pub const SP: u32 = 19;
+    pub const IP: u32 = 16;
+    pub const RED_ZONE: u32 = 128;
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arch {
+    pub const THREAD_POINTER: &str = "thread.uw.tp_value";
+    pub const REGISTERS: u32 = 34;
+    pub const SP: u32 = 31;
+    pub const IP: u32 = 32;
+    pub const RED_ZONE: u32 = 0;
+}
+
+pub fn read(path: &Path) -> Result<Layout> {
+    let bytes = std::fs::read(path)?;
+    let btf = Btf::parse(&bytes)?;
+    let bits =
+        |structure, path| btf.bit_offset(structure, path).with_context(|| format!("it has no {structure}.{path}"));
+    let offset = |structure, path| bits(structure, path).map(|bits| bits / 8);
+    let task = |path| offset("task_struct", path);
+    let in_execve = bits("task_struct", "in_execve")?;
+    Ok(Layout {
+        task_state: task("__state")?,
+        task_flags: task("flags")?,
+        task_pid: task("pid")?,
+        task_tgid: task("tgid")?,
+        task_mm: task("mm")?,
+        task_group_leader: task("group_leader")?,
+        task_thread_pid: task("thread_pid")?,
+        task_start_time: task("start_time")?,
+        task_comm: task("comm")?,
+        task_in_execve: in_execve / 8,
+        task_in_execve_mask: 1 << (in_execve % 8),
+        task_runtime: task("se.sum_exec_runtime")?,
+        task_run_delay: task("sched_info.run_delay").unwrap_or(0),
+        task_thread_pointer: task(arch::THREAD_POINTER)?,
+        mm_start_stack: offset("mm_struct", "start_stack")?,
+        mm_start_code: offset("mm_struct", "start_code")?,
+        mm_end_code: offset("mm_struct", "end_code")?,
+        pid_level: offset("pid", "level")?,
+        pid_numbers: offset("pid", "numbers")?,
+        pid_namespace_inum: offset("pid_namespace", "ns.inum")?,
+        regs_size: arch::REGISTERS * 8,
+        regs_sp: arch::SP * 8,
+        regs_ip: arch::IP * 8,
+        red_zone: arch::RED_ZONE,
+    })
+}

@@ -1,0 +1,219 @@
+//! Loads the embedded BPF object, attaches its programs, and reads its maps.
+
+mod btf;
+pub mod layout;
+mod rings;
+
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+
+use anyhow::{Context, Result};
+use aya::maps::{Array, CgroupArray, HashMap, Map, MapData, MapError, RingBuf};
+use aya::programs::{Iter, PerfEvent, RawTracePoint};
+use aya::{Btf, Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun, VerifierLogLevel};
+use aya_log::EbpfLogger;
+use memprof_common::{Block, Count, KERNEL_NAME_BYTES, Loss, Process, Sample, Settings, scope, signal, user_stack};
+pub use rings::{Record, Rings};
+
+use crate::sys::bpf::{Plain, link_to_perf_event};
+
+/// `cargo xtask bpf` builds it from `memprof-ebpf`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprof.bpf.o");
+
+/// The most processes that a target may have at once. The same holds for its threads with `off-cpu`.
+pub const MAX_PROCESSES: u32 = 32_768;
+const MAX_COUNTED_STACKS: u32 = 16_384;
+
+pub struct Plan {
+    pub settings: Settings,
+    pub ring_bytes: u32,
+    pub perf_events: bool,
+    pub page_alloc: bool,
+    pub page_free: bool,
+    pub off_cpu: bool,
+}
+
+impl Plan {
+    /// The programs that it needs, with their tracepoints, in the order in which to attach them.
+    fn tracepoints(&self) -> Vec<(&'static str, &'static str)> {
+        let all = [
+            (true, "process_free", "sched_process_free"),
+            (true, "process_exit", "sched_process_exit"),
+            (true, "process_exec", "sched_process_exec"),
+            (true, "process_fork", "sched_process_fork"),
+            (self.page_alloc, "page_alloc", "mm_page_alloc"),
+            (self.page_free, "page_free", "mm_page_free"),
+            (self.off_cpu, "wakeup", "sched_wakeup"),
+            (self.off_cpu, "switch", "sched_switch"),
+        ];
+        all.into_iter().filter(|&(needed, ..)| needed).map(|(_, program, tracepoint)| (program, tracepoint)).collect()
+    }
+}
+
+pub struct Probes {
+    ebpf: Ebpf,
+    tracepoints: Vec<(&'static str, &'static str)>,
+    attached: Vec<aya::programs::raw_trace_point::RawTracePointLink>,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    processes: HashMap<MapData, u32, Plain<Process>>,
+    listed: HashMap<MapData, u32, u32>,
+    blocks: HashMap<MapData, u32, Plain<Block>>,
+    counts: HashMap<MapData, u64, Plain<Count>>,
+    losses: Array<MapData, Plain<Count>>,
+    signals: Array<MapData, u64>,
+    kernel_name: Array<MapData, Plain<[u8; KERNEL_NAME_BYTES]>>,
+}
+
+fn take_map<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<M> {
+    Ok(ebpf.take_map(name).with_context(|| format!("the BPF object has no map {name}"))?.try_into()?)
+}
+
+fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+where
+    &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
+{
+    Ok(ebpf.program_mut(name).with_context(|| format!("the BPF object has no program {name}"))?.try_into()?)
+}
+
+impl Probes {
+    /// Loads the programs that the plan needs. None of them runs yet.
+    pub fn load(plan: &Plan) -> Result<(Self, Rings)> {
+        let settings = Plain(plan.settings);
+        let ring_names: Vec<_> = (0..=plan.settings.ring_mask).map(|index| format!("RING{index}")).collect();
+        let sized = |needed: bool, entries: u32| if needed { entries } else { 1 };
+        let mut loader = EbpfLoader::new();
+        // Nothing in the object is relocated against the kernel's types.
+        loader.btf(None).override_global("SETTINGS", &settings, true);
+        if !log::log_enabled!(log::Level::Debug) {
+            loader.verifier_log_level(VerifierLogLevel::DISABLE);
+        }
+        let lists = matches!(plan.settings.scope, scope::LISTED | scope::CGROUP);
+        loader.map_max_entries("PROCESSES", MAX_PROCESSES);
+        loader.map_max_entries("LISTED", sized(lists, MAX_PROCESSES));
+        loader.map_max_entries("BLOCKS", sized(plan.off_cpu, MAX_PROCESSES));
+        loader.map_max_entries(
+            "COUNTS",
+            sized(plan.settings.user_stack == user_stack::FRAME_POINTERS, MAX_COUNTED_STACKS),
+        );
+        for name in &ring_names {
+            loader.map_max_entries(name, plan.ring_bytes);
+        }
+        let mut ebpf = loader.load(OBJECT)?;
+
+        let tracepoints = plan.tracepoints();
+        for name in tracepoints.iter().map(|&(name, _)| name).chain(["kernel_name"]) {
+            program::<RawTracePoint>(&mut ebpf, name)?.load().with_context(|| format!("program {name}"))?;
+        }
+        if plan.perf_events {
+            program::<PerfEvent>(&mut ebpf, "sample")?.load().context("program sample")?;
+        }
+        if plan.off_cpu {
+            program::<Iter>(&mut ebpf, "sweep")?.load("task", &Btf::from_sys_fs()?).context("program sweep")?;
+        }
+
+        let rings = ring_names.iter().map(|name| take_map::<RingBuf<_>>(&mut ebpf, name)).collect::<Result<_>>()?;
+        let probes = Self {
+            tracepoints,
+            attached: Vec::new(),
+            logger: log::log_enabled!(log::Level::Warn).then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
+            processes: take_map(&mut ebpf, "PROCESSES")?,
+            listed: take_map(&mut ebpf, "LISTED")?,
+            blocks: take_map(&mut ebpf, "BLOCKS")?,
+            counts: take_map(&mut ebpf, "COUNTS")?,
+            losses: take_map(&mut ebpf, "LOSSES")?,
+            signals: take_map(&mut ebpf, "SIGNALS")?,
+            kernel_name: take_map(&mut ebpf, "KERNEL_NAME")?,
+            ebpf,
+        };
+        Ok((probes, Rings { rings, ring_bytes: plan.ring_bytes as usize }))
+    }
+
+    pub fn set_cgroup(&mut self, directory: impl AsFd) -> Result<()> {
+        let map = self.ebpf.map_mut("CGROUP").context("the BPF object has no map CGROUP")?;
+        Ok(CgroupArray::try_from(map)?.set(0, directory.as_fd(), 0)?)
+    }
+
+    /// Adds a running process to the target.
+    pub fn list(&mut self, pid: u32) -> Result<()> {
+        self.listed.insert(pid, 1, 0).with_context(|| format!("the target has more than {MAX_PROCESSES} processes"))
+    }
+
+    pub fn attach_tracepoints(&mut self) -> Result<()> {
+        for &(name, tracepoint) in &self.tracepoints {
+            let program = program::<RawTracePoint>(&mut self.ebpf, name)?;
+            let link = program.attach(tracepoint).with_context(|| format!("tracepoint {tracepoint}"))?;
+            self.attached.push(program.take_link(link)?);
+        }
+        Ok(())
+    }
+
+    pub fn detach_tracepoints(&mut self) {
+        while self.attached.pop().is_some() {}
+    }
+
+    /// Samples into `slot` at each overflow of the event, until the returned link is dropped.
+    pub fn attach_perf_event(&mut self, event: RawFd, slot: u32) -> Result<OwnedFd> {
+        let program = program::<PerfEvent>(&mut self.ebpf, "sample")?;
+        Ok(link_to_perf_event(program.fd()?.as_fd(), event, slot.into())?)
+    }
+
+    /// The target's processes that have not been reported as freed.
+    pub fn processes(&self) -> impl Iterator<Item = Process> {
+        self.processes.iter().flatten().map(|(_, process)| process.0)
+    }
+
+    /// The threads that are blocked now, by their ids in the initial PID namespace.
+    pub fn open_blocks(&self) -> impl Iterator<Item = (u32, Block)> {
+        self.blocks.iter().flatten().map(|(tid, block)| (tid, block.0)).filter(|(_, block)| block.since_ns != 0)
+    }
+
+    /// Describes the threads whose blocks are long and have no stack yet. No stack bytes come with them.
+    pub fn sweep(&mut self) -> Result<Vec<Sample>> {
+        let program = program::<Iter>(&mut self.ebpf, "sweep")?;
+        let link = program.attach()?;
+        let mut bytes = Vec::new();
+        match program.take_link(link)?.into_file()?.read_to_end(&mut bytes) {
+            // The kernel says this after a million threads with nothing to write.
+            Err(error) if error.kind() != std::io::ErrorKind::WouldBlock => return Err(error.into()),
+            _ => {}
+        }
+        Ok(bytes.chunks_exact(size_of::<Sample>()).map(bytemuck::pod_read_unaligned).collect())
+    }
+
+    pub fn block_skipped_ns(&self) -> u64 {
+        self.signals.get(&signal::BLOCK_SKIPPED_NS, 0).unwrap_or(0)
+    }
+
+    /// Removes the repeats counted under a key whose period is over.
+    pub fn take_count(&mut self, key: u64) -> Count {
+        let count = self.counts.get(&key, 0).map(|count| count.0).unwrap_or_default();
+        let _ = self.counts.remove(&key);
+        count
+    }
+
+    /// Keeps stacks from being counted together with earlier ones that had the same addresses.
+    pub fn start_generation(&mut self, now_ns: u64) {
+        let _ = self.signals.set(signal::GENERATION, now_ns, 0);
+    }
+
+    /// What the event in `slot` has lost so far for one reason.
+    pub fn lost(&self, loss: Loss, slot: u32) -> Count {
+        self.losses.get(&loss.index(slot), 0).map(|count| count.0).unwrap_or_default()
+    }
+
+    /// The function that holds a kernel address right now.
+    pub fn kernel_name(&mut self, address: u64) -> Option<String> {
+        let mut options = RawTracePointRunOptions::default();
+        options.args[0] = address;
+        program::<RawTracePoint>(&mut self.ebpf, "kernel_name").ok()?.test_run(options).ok()?;
+        let text = self.kernel_name.get(&0, 0).ok()?.0;
+        // A module's name follows after a space. Without a symbol, the kernel gives the address back.
+        let name = text.split(|&byte| byte == 0 || byte == b' ').next()?;
+        (!name.is_empty() && !name.starts_with(b"0x")).then(|| String::from_utf8_lossy(name).into_owned())
+    }
+
+    /// Passes the programs' diagnostics on to the log.
+    pub fn flush_log(&mut self) {
+        self.logger.as_mut().map(EbpfLogger::flush);
+    }
+}

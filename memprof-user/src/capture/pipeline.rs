@@ -1,0 +1,144 @@
+//! Routes each record from the kernel to what handles it, after the changes that came before it.
+
+use std::collections::{HashMap, HashSet};
+
+use memprof_common::{Count, LONG_BLOCK_NS, Loss, Sample, slot, stage};
+
+use super::blocks::{self, Blocks};
+use super::collector::Collector;
+use super::counted::Counted;
+use super::cpus::Cpus;
+use super::scheduling::SchedulingSums;
+use crate::bpf::{Probes, Record};
+use crate::sys::clock;
+use crate::sys::perf::Change;
+
+pub struct Pipeline {
+    pub probes: Probes,
+    pub cpus: Cpus,
+    pub collector: Collector,
+    pub scheduling: SchedulingSums,
+    pub counted: Counted,
+    pub blocks: Blocks,
+    /// Read from the CPUs' side bands, but not applied yet.
+    changes: Vec<(u64, Change)>,
+    /// Every change before this moment has been applied.
+    caught_up_ns: u64,
+    /// Changes that turn out to be lost happened after this moment.
+    previous_catch_up_ns: u64,
+    cgroups_seen: HashSet<u64>,
+    lost_so_far: HashMap<(Loss, u32), Count>,
+}
+
+impl Pipeline {
+    pub fn new(probes: Probes, cpus: Cpus, collector: Collector, scheduling: SchedulingSums) -> Self {
+        let (counted, blocks, changes, caught_up_ns, previous_catch_up_ns, cgroups_seen, lost_so_far) =
+            Default::default();
+        Self {
+            probes,
+            cpus,
+            collector,
+            scheduling,
+            counted,
+            blocks,
+            changes,
+            caught_up_ns,
+            previous_catch_up_ns,
+            cgroups_seen,
+            lost_so_far,
+        }
+    }
+
+    /// Applies every change up to now. What caused a change was written before it, and so is among them.
+    pub fn catch_up(&mut self) {
+        let now_ns = clock::monotonic_ns();
+        self.cpus.drain_changes(&mut self.changes);
+        self.changes.sort_by_key(|&(time_ns, _)| time_ns);
+        let due = self.changes.partition_point(|&(time_ns, _)| time_ns < now_ns);
+        for (time_ns, change) in self.changes.drain(..due) {
+            match change {
+                Change::Cgroup { id, path } => self.collector.tasks.cgroups.created(id, &path),
+                Change::Lost { records } => {
+                    self.collector.ledger.lose(Loss::MappingsLost, records);
+                    self.collector.processes.gap(self.previous_catch_up_ns, now_ns);
+                }
+                change => {
+                    if self.collector.processes.apply(time_ns, change) {
+                        self.probes.start_generation(now_ns);
+                    }
+                }
+            }
+        }
+        self.previous_catch_up_ns = std::mem::replace(&mut self.caught_up_ns, now_ns);
+    }
+
+    pub fn handle(&mut self, record: Record<'_>) {
+        match record {
+            Record::Sample(sample, pages) => self.sample(sample, pages),
+            Record::Woke(woke) => self.blocks.ended(woke, &mut self.collector),
+            Record::ThreadEnd(end) => {
+                self.scheduling.thread_ended(end);
+                if end.stage == stage::PROCESS_FREED {
+                    self.collector.process_ended(&end.process);
+                }
+            }
+        }
+    }
+
+    fn sample(&mut self, sample: &Sample, pages: &[u8]) {
+        if sample.time_ns >= self.caught_up_ns {
+            self.catch_up();
+        }
+        if self.cgroups_seen.insert(sample.cgroup_id) {
+            self.scheduling.watch_cgroup_of(sample.pid);
+        }
+        let is_hidden = self.collector.ledger.kernel_is_hidden;
+        let kernel_names = &mut |address| if is_hidden { None } else { self.probes.kernel_name(address) };
+        let key = self.collector.add_sample(sample, pages, kernel_names);
+        if sample.slot == slot::OFF_CPU {
+            self.blocks.began(sample, key, &mut self.collector);
+        }
+        self.counted.expect_repeats(sample, key);
+    }
+
+    /// Whether some block may be growing long with no stack taken.
+    pub fn needs_sweep(&self, now_ns: u64) -> bool {
+        now_ns.saturating_sub(self.probes.block_skipped_ns()) < 2 * LONG_BLOCK_NS
+    }
+
+    /// Fetches the stacks of the threads that have been blocked for long without one.
+    pub fn sweep(&mut self) {
+        for mut sample in self.probes.sweep().inspect_err(|error| log::warn!("sweep: {error:#}")).unwrap_or_default() {
+            let pages = blocks::fetch_stack(&mut sample);
+            self.sample(&sample, &pages);
+        }
+    }
+
+    /// Opens the events on CPUs that have come online, and says whether there were any.
+    pub fn follow_hotplug(&mut self, thoroughly: bool, since_ns: u64) -> bool {
+        let added = self.cpus.follow_hotplug(&mut self.probes, thoroughly, &mut self.changes);
+        if !added.is_empty() {
+            self.collector.processes.gap(since_ns, clock::monotonic_ns());
+        }
+        !added.is_empty()
+    }
+
+    /// Enters what the kernel side has lost since the last call.
+    pub fn count_losses(&mut self, slots: &[u32], now_ns: u64) {
+        // Losses that belong to no event are counted under `cpu`.
+        let slots = slots.iter().copied().filter(|&slot| slot != slot::CPU).chain([slot::CPU]);
+        for (loss, slot) in slots.flat_map(|slot| Loss::IN_KERNEL.map(|loss| (loss, slot))) {
+            let total = self.probes.lost(loss, slot);
+            let before = self.lost_so_far.insert((loss, slot), total).unwrap_or_default();
+            let new = Count {
+                samples: total.samples.saturating_sub(before.samples),
+                value: total.value.saturating_sub(before.value),
+            };
+            if new.samples > 0 {
+                self.collector.ledger.lose(loss, new.samples);
+                let key = self.collector.lost(slot);
+                self.collector.add(key, now_ns, new);
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Turns what the user asked for into the BPF programs' settings and sizes.
+
+use anyhow::{Context, Result};
+use memprof_common::{MAX_RINGS, Settings, slot, user_stack};
+
+use super::{Frames, Options, Unwind};
+use crate::bpf::{Plan, layout};
+use crate::procfs::System;
+use crate::sys::launch;
+
+const DEFAULT_PAGE_INTERVAL: u64 = 256 << 10;
+const CPUS_PER_RING: usize = 4;
+/// A ring holds this long a stretch of typical samples, for when memprof waits for a CPU or a disk.
+const RING_SLACK_MS: u64 = 60;
+const TYPICAL_SAMPLE_BYTES: u64 = 32 << 10;
+/// What one tracepoint's sampler settles at when it is busy.
+const TRACEPOINT_SAMPLES_PER_SECOND: u64 = 250;
+const MIN_RING_BYTES: u64 = 2 << 20;
+const MAX_RING_BYTES: u64 = 32 << 20;
+
+pub fn plan(options: &Options, system: &System) -> Result<Plan> {
+    let has = |slot| options.events.iter().any(|spec| spec.slot == slot);
+    let may_read_user = !system.release().user_reads_can_hang();
+    let user_stack = match (options.frames, options.unwind) {
+        (Frames::Kernel, _) => user_stack::NONE,
+        (_, Unwind::Auto) if may_read_user => user_stack::COPY,
+        _ => user_stack::FRAME_POINTERS,
+    };
+    let perf_events = options.events.iter().filter(|spec| spec.selector.is_some()).count() as u64;
+    let traced = options.events.len() as u64 - perf_events;
+    // An interval that was asked for never widens, so expect as many stacks as a CPU can take.
+    let traced_rate = if options.page_interval.is_some() { 20_000 } else { TRACEPOINT_SAMPLES_PER_SECOND };
+    let (rings, ring_bytes) =
+        rings(system.online_cpus().len(), perf_events * options.frequency_hz + traced * traced_rate);
+    let settings = Settings {
+        cpu_period_ns: 1_000_000_000 / options.frequency_hz,
+        page_interval: options.page_interval.unwrap_or(DEFAULT_PAGE_INTERVAL),
+        page_size: rustix::param::page_size() as u64,
+        wake_bytes: ring_bytes / 8,
+        page_interval_widens: options.page_interval.is_none().into(),
+        scope: options.target.scope(),
+        launcher_tid: launch::own_tid(),
+        pid_namespace: system.own_pid_namespace().unwrap_or(0),
+        user_stack,
+        kernel_stack: (options.frames != Frames::User).into(),
+        may_read_user: may_read_user.into(),
+        ring_mask: rings - 1,
+        layout: layout::read(&system.btf_path())
+            .context("cannot use this kernel's BTF; please report it with `uname -a`")?,
+    };
+    Ok(Plan {
+        settings,
+        ring_bytes: ring_bytes as u32,
+        perf_events: perf_events > 0,
+        page_alloc: has(slot::PAGE_ALLOC),
+        page_free: has(slot::PAGE_FREE),
+        off_cpu: has(slot::OFF_CPU),
+    })
+}
+
+/// How many rings, of how many bytes each. Both are powers of two.
+fn rings(cpus: usize, samples_per_cpu_second: u64) -> (u32, u64) {
+    let rings = (cpus.div_ceil(CPUS_PER_RING) as u32).next_power_of_two().min(MAX_RINGS);
+    let bytes =
+        cpus.div_ceil(rings as usize) as u64 * samples_per_cpu_second * TYPICAL_SAMPLE_BYTES * RING_SLACK_MS / 1000;
+    (rings, bytes.next_power_of_two().clamp(MIN_RING_BYTES, MAX_RING_BYTES))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::rings;
+
+    #[test]
+    fn rings_grow_with_the_machine_up_to_a_bound() {
+        assert_eq!(rings(2, 499), (1, 2 << 20));
+        assert_eq!(rings(16, 999), (4, 8 << 20));
+        assert_eq!(rings(192, 19), (8, 2 << 20));
+        assert_eq!(rings(192, 10_000), (8, 32 << 20));
+    }
+}

@@ -1,0 +1,240 @@
+//! Turns samples into stacks of places, and in the end gives the places their names.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use memprof_common::{Loss, MAX_CHAIN, Sample, context};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::ledger::Ledger;
+use crate::model::{Kind, Location, Module, Root, Stack};
+use crate::process::{AddressSpace, Binary, Code, TargetFile};
+use crate::symbols::{self, Address, Namer, Reply, Request};
+use crate::sys::target_file::shared_path;
+use crate::unwind::{Frame, Unwinder};
+
+/// Functions that start a thread or a coroutine, for when their unwind data does not say so.
+const START_FUNCTIONS: [&str; 7] =
+    ["_start", "clone", "__clone", "clone3", "__clone3", "__start_context", "make_fcontext"];
+/// The kernel's way from a tracepoint to memprof's program, which is not part of what is measured.
+const PROBE_FUNCTIONS: [&str; 5] = ["bpf_prog_", "bpf_get_stack", "bpf_trace_run", "__bpf_trace_", "__traceiter_"];
+
+/// Names a kernel address. `None` if there is no symbol, or symbols are hidden.
+pub type KernelNames<'a> = &'a mut dyn FnMut(u64) -> Option<String>;
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Walked {
+    root: Root,
+    cut: Option<Loss>,
+    /// Innermost first.
+    places: Vec<u32>,
+}
+
+/// A place in a file that is waiting for its name.
+struct Waiting {
+    place: u32,
+    file_offset: u64,
+    address: Option<Address>,
+}
+
+/// One file's places, on their way to be named.
+pub struct Batch {
+    module: Module,
+    path: PathBuf,
+    waiting: Vec<Waiting>,
+    kept_open: (Option<Arc<TargetFile>>, Option<Arc<OwnedFd>>),
+}
+
+pub struct Stacks {
+    unwinder: Unwinder,
+    namer: Namer<Batch>,
+    walked: IndexSet<Walked, FxBuildHasher>,
+    /// Each place's location in the recording, once it has one.
+    locations: Vec<u32>,
+    in_files: FxHashMap<(u32, u64), u32>,
+    /// With whether the place is part of a probe.
+    in_kernel: FxHashMap<u64, (u32, bool)>,
+    by_location: FxHashMap<u32, u32>,
+    /// By binary.
+    waiting: HashMap<u32, Vec<Waiting>>,
+    frames: Vec<Frame>,
+    scratch: Walked,
+}
+
+impl Stacks {
+    pub fn new(namer: Namer<Batch>) -> Self {
+        let (unwinder, walked, locations, in_files, in_kernel, by_location, waiting, frames, scratch) =
+            Default::default();
+        Self { unwinder, namer, walked, locations, in_files, in_kernel, by_location, waiting, frames, scratch }
+    }
+
+    /// A stack with no frames, such as that of lost samples.
+    pub fn bare(&mut self, root: Root) -> u32 {
+        self.walked.insert_full(Walked { root, ..Walked::default() }).0 as u32
+    }
+
+    pub fn of(
+        &mut self,
+        sample: &Sample,
+        pages: &[u8],
+        mut space: AddressSpace<'_>,
+        kernel_names: KernelNames<'_>,
+        ledger: &mut Ledger,
+    ) -> u32 {
+        let mut walked = std::mem::take(&mut self.scratch);
+        walked.places.clear();
+        self.add_kernel_frames(sample, &mut walked.places, kernel_names, ledger);
+        walked.cut = (usize::from(sample.kernel_len) >= MAX_CHAIN).then_some(Loss::StackTooDeep);
+        walked.root = match sample.context {
+            context::EXEC => Root::Exec,
+            context::EXIT => Root::Exit,
+            context::NOT_TAKEN if walked.places.is_empty() => Root::User,
+            context::NOT_TAKEN | context::KERNEL_THREAD => Root::Reached,
+            _ => {
+                let mut frames = std::mem::take(&mut self.frames);
+                walked.cut = self.unwinder.unwind(sample, pages, &mut space, &mut frames).err().or(walked.cut);
+                walked.places.extend(frames.drain(..).map(|frame| self.user_place(frame, ledger)));
+                self.frames = frames;
+                Root::Reached
+            }
+        };
+        let index = self.walked.get_index_of(&walked).unwrap_or_else(|| self.walked.insert_full(walked.clone()).0);
+        self.scratch = walked;
+        index as u32
+    }
+
+    fn add_kernel_frames(
+        &mut self,
+        sample: &Sample,
+        places: &mut Vec<u32>,
+        kernel_names: KernelNames<'_>,
+        ledger: &mut Ledger,
+    ) {
+        let from_tracepoint =
+            (memprof_common::slot::PAGE_ALLOC..memprof_common::slot::FIRST_COUNTER).contains(&sample.slot);
+        for (depth, &address) in sample.kernel.iter().take(sample.kernel_len.into()).enumerate() {
+            // A return address may already belong to the next function.
+            let address = address.wrapping_sub(u64::from(depth > 0));
+            let (place, is_probe) = self.in_kernel.get(&address).copied().unwrap_or_else(|| {
+                let name = kernel_names(address).unwrap_or_else(|| "[kernel]".to_owned());
+                let is_probe = PROBE_FUNCTIONS.iter().any(|prefix| name.starts_with(prefix));
+                let known = (self.named_place(ledger.builder.named_location(&name, Kind::Kernel)), is_probe);
+                self.in_kernel.insert(address, known);
+                known
+            });
+            let is_hidden_again = places.last() == Some(&place) && ledger.kernel_is_hidden;
+            if !(from_tracepoint && is_probe && places.is_empty() || is_hidden_again) {
+                places.push(place);
+            }
+        }
+    }
+
+    /// Modules come and go, and others take their addresses.
+    pub fn forget_kernel_addresses(&mut self) {
+        self.in_kernel.clear();
+    }
+
+    fn named_place(&mut self, location: u32) -> u32 {
+        *self.by_location.entry(location).or_insert_with(|| {
+            self.locations.push(location);
+            self.locations.len() as u32 - 1
+        })
+    }
+
+    fn user_place(&mut self, frame: Frame, ledger: &mut Ledger) -> u32 {
+        let (binary, file_offset) = match frame.code {
+            Code::File(binary, file_offset) => (binary, file_offset),
+            Code::Anonymous => return self.named_place(ledger.builder.named_location("[anonymous]", Kind::Script)),
+            Code::Unmapped => return self.named_place(ledger.builder.named_location("[unknown]", Kind::Unnamed)),
+        };
+        *self.in_files.entry((binary.id, file_offset)).or_insert_with(|| {
+            let place = self.locations.len() as u32;
+            self.locations.push(u32::MAX);
+            let address = binary.elf.as_ref().and_then(|elf| elf.address_of(file_offset));
+            let address =
+                address.map(|address| Address { address, function: self.unwinder.function_at(&binary, file_offset) });
+            self.waiting.entry(binary.id).or_default().push(Waiting { place, file_offset, address });
+            place
+        })
+    }
+
+    /// Has the places in these binaries named, and lets the binaries go.
+    pub fn release(&mut self, binaries: Vec<Rc<Binary>>, ledger: &mut Ledger) {
+        for binary in binaries {
+            self.unwinder.forget(&binary);
+            let Some(waiting) = self.waiting.remove(&binary.id) else { continue };
+            for place in &waiting {
+                self.in_files.remove(&(binary.id, place.file_offset));
+            }
+            let build_id = binary.elf.as_ref().map(|elf| elf.build_id.clone()).unwrap_or_default();
+            let module = Module { path: binary.path.to_string_lossy().into_owned(), build_id: hex::encode(&build_id) };
+            let root = binary.root.as_ref().map(|root| Arc::clone(&root.fd));
+            // With a build id, the worker can tell a file that was only touched from one that was rewritten.
+            let readable = binary
+                .file
+                .as_ref()
+                .filter(|file| binary.elf.is_some() && !(build_id.is_empty() && file.has_changed()));
+            let request = readable.map(|file| Request {
+                file: shared_path(file).into(),
+                path: binary.path.clone().into(),
+                root: root.as_ref().map(|root| shared_path(root).into()),
+                build_id,
+                addresses: waiting.iter().filter_map(|place| place.address).collect(),
+                use_debug_info: true,
+            });
+            let batch = Batch { module, path: binary.path.clone(), waiting, kept_open: (binary.file.clone(), root) };
+            match request {
+                Some(request) => self.namer.submit(request, batch),
+                None => batch.enter(Reply::default(), &mut self.locations, ledger),
+            }
+        }
+        for (reply, batch) in self.namer.ready() {
+            batch.enter(reply, &mut self.locations, ledger);
+        }
+    }
+
+    /// Once every binary is released: enters each stack into the recording, and says why it was cut, if it was.
+    pub fn finish(mut self, ledger: &mut Ledger) -> Vec<(u32, Option<Loss>)> {
+        for (reply, batch) in self.namer.finish() {
+            batch.enter(reply, &mut self.locations, ledger);
+        }
+        let enter = |walked: Walked| {
+            let locations: Vec<_> = walked.places.iter().rev().map(|&place| self.locations[place as usize]).collect();
+            let is_start = |&first| START_FUNCTIONS.contains(&ledger.builder.function_of(first).name.as_str());
+            let cut = walked.cut.filter(|&cut| {
+                cut == Loss::StackTooDeep || walked.places.len() < 2 || !locations.first().is_some_and(is_start)
+            });
+            let root = if cut.is_some() { Root::Incomplete } else { walked.root };
+            (ledger.builder.stack(Stack { root, locations }), cut)
+        };
+        self.walked.into_iter().map(enter).collect()
+    }
+}
+
+impl Batch {
+    fn enter(self, mut reply: Reply, locations: &mut [u32], ledger: &mut Ledger) {
+        ledger.charge_worker(reply.cpu_ns, reply.peak_rss_bytes);
+        ledger.notes.append(&mut reply.notes);
+        if reply.names.is_none() {
+            ledger.lose(if self.kept_open.0.is_some() { Loss::FileUnreadable } else { Loss::FileGone }, 1);
+        }
+        let builder = &mut ledger.builder;
+        let module = Some(builder.module(self.module));
+        let mut names = reply.names.unwrap_or_default().into_iter();
+        for Waiting { place, file_offset, address } in self.waiting {
+            let frames = match address.and_then(|_| names.next()).filter(|names| !names.is_empty()) {
+                Some(names) => symbols::frames(builder, names),
+                None => {
+                    let start = address.map_or(file_offset, |place| place.function.unwrap_or(place.address));
+                    vec![symbols::unnamed_frame(builder, &self.path, start)]
+                }
+            };
+            let address = address.map(|place| place.address);
+            locations[place as usize] = builder.location(Location { module, file_offset, address, frames });
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The options of the verbs that record, and the steps that they share.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::print::say;
+use crate::capture::{self, Capture, Frames, Options, Signals, Target, Unwind};
+use crate::model::Recording;
+use crate::procfs::System;
+use crate::render::text::clipped;
+
+const HZ_FOR_A_COMMAND: u64 = 499;
+const HZ_FOR_WHAT_RUNS: u64 = 99;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to sample")]
+pub struct CaptureArgs {
+    /// Events, separated by commas; a leading + adds them to the defaults
+    ///
+    /// The defaults are cpu, page-alloc and page-free, and where the machine has them cycles, instructions,
+    /// branch-misses and cache-misses. There are also off-cpu, perf's generic names such as page-faults, and raw rNNNN.
+    #[arg(short, long = "event", value_name = "EVENT")]
+    events: Vec<String>,
+    /// Samples a second, for each event [default: 499 for a command, 99 otherwise]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=100_000))]
+    frequency: Option<u64>,
+    /// Take a stack every so many bytes of pages [default: 256K, wider under load]
+    #[arg(long, value_name = "SIZE", value_parser = page_interval)]
+    page_interval: Option<u64>,
+    /// How to take user stacks
+    #[arg(long, value_enum, default_value = "auto")]
+    unwind: Unwind,
+    /// Keep only kernel frames, and read no user memory
+    #[arg(long, conflicts_with = "user_only")]
+    kernel_only: bool,
+    /// Keep only user frames
+    #[arg(long)]
+    user_only: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+    /// Stop after this long, such as 30s or 5m
+    #[arg(short, long, value_parser = duration, help_heading = "Target")]
+    duration: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+#[command(next_help_heading = "Target")]
+struct TargetArgs {
+    /// Running processes, with their descendants
+    #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',')]
+    pids: Vec<u32>,
+    /// A cgroup v2, with those below it
+    #[arg(short = 'G', long, value_name = "CGROUP")]
+    cgroup: Option<PathBuf>,
+    /// Every process in this PID namespace and below
+    #[arg(short, long)]
+    all: bool,
+    /// A command to run, with its descendants
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or_else(|| "give a time such as 500ms, 30s or 5m".to_owned())
+}
+
+fn page_interval(text: &str) -> Result<u64, String> {
+    let size = parse_size::Config::new().with_binary().parse_size(text).ok();
+    size.filter(|size| (4 << 10..=1 << 30).contains(size)).ok_or_else(|| "give a size from 4K to 1G".to_owned())
+}
+
+impl TargetArgs {
+    fn resolve(self) -> Result<Target> {
+        let system = System::default();
+        match (self.command.split_first(), &self.cgroup) {
+            (Some((program, arguments)), _) => Ok(Target::Command(program.clone(), arguments.to_vec())),
+            (_, Some(cgroup)) => Target::cgroup(&system, cgroup),
+            _ if self.all => Ok(Target::All),
+            _ if !self.pids.is_empty() => Target::processes(&system, &self.pids),
+            _ => bail!("nothing to profile. Give a command after `--`, or -p PID, -G CGROUP or -a"),
+        }
+    }
+}
+
+impl CaptureArgs {
+    fn options(self) -> Result<Options> {
+        let (events, target) = (capture::select(&self.events)?, self.target.resolve()?);
+        let default_hz = if matches!(target, Target::Command(..)) { HZ_FOR_A_COMMAND } else { HZ_FOR_WHAT_RUNS };
+        let frames = match (self.kernel_only, self.user_only) {
+            (true, _) => Frames::Kernel,
+            (_, true) => Frames::User,
+            _ => Frames::Both,
+        };
+        let (frequency_hz, page_interval) = (self.frequency.unwrap_or(default_hz), self.page_interval);
+        Ok(Options {
+            target,
+            events,
+            frequency_hz,
+            page_interval,
+            unwind: self.unwind,
+            frames,
+            duration: self.duration,
+        })
+    }
+
+    /// Records, has `save` write the output and return the closing words, and returns the exit code.
+    pub fn record(self, save: impl FnOnce(&Recording) -> Result<String>) -> Result<u8> {
+        let options = self.options()?;
+        // A command has the terminal to itself.
+        let shows_progress = !matches!(options.target, Target::Command(..));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async {
+            let mut signals = Signals::catch()?;
+            let capture = Capture::prepare(options)?;
+            let progress = if shows_progress { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
+            progress.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
+            let message = format!("recording {}; Ctrl-C ends it", clipped(capture.target(), 50));
+            let started = || {
+                log::info!("sampling");
+                if !progress.is_hidden() {
+                    progress.set_message(message);
+                    progress.enable_steady_tick(Duration::from_millis(250));
+                }
+            };
+            let finished = capture.run(&mut signals, started).await?;
+            progress.finish_and_clear();
+            let saved = save(&finished.recording);
+            let waiting = || say("memprof: waiting for the command to stop; one more Ctrl-C kills it\n");
+            let code = match finished.command {
+                Some(command) => command.conclude(finished.ending, &mut signals, waiting).await?,
+                None => 0,
+            };
+            say(&saved?);
+            Ok(code)
+        })
+    }
+}

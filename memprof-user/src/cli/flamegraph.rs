@@ -1,0 +1,52 @@
+//! `memprof flamegraph`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::print;
+use super::source::{SourceArgs, SplitArgs, event};
+use crate::analysis::ratio::Ratio;
+use crate::analysis::totals::cpi_events;
+use crate::render::{flame, ratio};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The event to draw [default: cpu]
+    #[arg(short, long, group = "graph")]
+    event: Option<String>,
+    /// Colour each frame by its cycles per instruction
+    #[arg(long, group = "graph")]
+    cpi: bool,
+    /// Colour each frame by its ratio of two events, such as page-faults/cpu
+    #[arg(long, value_name = "A/B", group = "graph", value_parser = pair)]
+    ratio: Option<(String, String)>,
+    /// The file to write [default: standard output]
+    #[arg(short, long, value_name = "FILE.svg")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    split: SplitArgs,
+    #[command(flatten)]
+    source: SourceArgs,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('/').map(|(a, b)| (a.to_owned(), b.to_owned())).ok_or("give two events, such as page-faults/cpu")
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let recording = args.source.load()?;
+    let pair = match &args.ratio {
+        Some((a, b)) => Some((event(&recording, Some(a))?, event(&recording, Some(b))?)),
+        None if args.cpi => Some(cpi_events(&recording).context(
+            "CPI needs samples of cycles and instructions, and this recording has none. \
+             Record on a machine with hardware counters; `memprof doctor` says whether one has them",
+        )?),
+        None => None,
+    };
+    let svg = match pair {
+        Some((a, b)) => ratio::draw(&recording, &Ratio::new(&recording, a, b, args.split.threads))?,
+        None => flame::of_event(&recording, event(&recording, args.event.as_deref())?, args.split.threads)?,
+    };
+    print::text(args.output.as_deref(), &svg)
+}

@@ -1,0 +1,78 @@
+//! The command line: one file for each verb. Only here is anything printed or an exit code chosen.
+
+mod capture_args;
+mod doctor;
+mod export;
+mod flamegraph;
+mod info;
+mod print;
+mod profile;
+mod record;
+mod report;
+mod source;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::symbols::worker;
+
+/// memprof's own error, as opposed to the profiled command's.
+const ERROR: u8 = 2;
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo memprof profile -- sqlite3 test.db .dump     a command, with its children
+  sudo memprof profile -p 4242 -d 30s               a running process
+  sudo memprof record -a -d 1m -o host.memprof      everything, for later
+  memprof report host.memprof                       graphs from a recording, without root";
+
+/// Where the time goes, where the CPU stalls, and who allocates the memory
+#[derive(Parser)]
+#[command(name = "memprof", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Record, then write a report
+    Profile(profile::Args),
+    /// Write a recording
+    Record(record::Args),
+    /// Write every graph of a recording, with index.html and summary.txt
+    Report(report::Args),
+    /// Show a recording's events, totals, processes and losses
+    Info(info::Args),
+    /// Draw one flame graph as SVG
+    Flamegraph(flamegraph::Args),
+    /// Write a recording in another tool's format
+    Export(export::Args),
+    /// Say what works on this machine, and how to fix what does not
+    Doctor(doctor::Args),
+    #[command(name = worker::VERB, hide = true)]
+    Worker,
+}
+
+fn run(verb: Verb) -> Result<u8> {
+    match verb {
+        Verb::Profile(args) => profile::run(args),
+        Verb::Record(args) => record::run(args),
+        Verb::Doctor(args) => doctor::run(&args),
+        Verb::Report(args) => report::run(&args).map(|()| 0),
+        Verb::Info(args) => info::run(&args).map(|()| 0),
+        Verb::Flamegraph(args) => flamegraph::run(&args).map(|()| 0),
+        Verb::Export(args) => export::run(&args).map(|()| 0),
+        Verb::Worker => worker::serve().map(|()| 0),
+    }
+}
+
+pub fn main() -> ExitCode {
+    env_logger::init_from_env(env_logger::Env::new().filter_or("MEMPROF_LOG", "off"));
+    ExitCode::from(run(Cli::parse().verb).unwrap_or_else(|error| {
+        print::say(&format!("memprof: {error:#}\n"));
+        ERROR
+    }))
+}

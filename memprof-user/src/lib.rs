@@ -1,0 +1,21 @@
+//! memprof turns what its BPF programs send into a recording, and recordings into reports.
+//!
+//! Data flows one way:
+//!
+//! ```text
+//! kernel -> bpf, procfs -> capture (process, unwind, symbols) -> model -> store -> analysis -> render
+//! ```
+
+pub mod analysis;
+pub mod bpf;
+pub mod capture;
+pub mod cli;
+pub mod model;
+pub mod process;
+pub mod procfs;
+pub mod render;
+pub mod store;
+pub mod symbols;
+#[expect(unsafe_code, reason = "the one gateway to system calls that no crate wraps")]
+pub mod sys;
+pub mod unwind;

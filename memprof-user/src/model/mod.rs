@@ -1,0 +1,261 @@
+//! What a recording is. No I/O happens here.
+//!
+//! Tables refer to each other by index. The field names are part of the file format: add fields with
+//! a default, and never rename one.
+
+mod builder;
+mod event;
+mod validate;
+
+use std::collections::BTreeMap;
+
+pub use builder::Builder;
+pub use event::*;
+use serde::{Deserialize, Serialize};
+pub use validate::{Invalid, MAX_DEPTH};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recording {
+    pub run: Run,
+    pub events: Vec<Event>,
+    pub processes: Vec<Process>,
+    pub tasks: Vec<Task>,
+    pub modules: Vec<Module>,
+    pub functions: Vec<Function>,
+    pub locations: Vec<Location>,
+    pub stacks: Vec<Stack>,
+    pub samples: Vec<Sample>,
+    pub losses: Vec<Loss>,
+    /// What was skipped or changed while recording, and why: one line each.
+    pub notes: Vec<String>,
+}
+
+/// Where, when and how the recording was made.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Run {
+    pub memprof_version: String,
+    pub target: String,
+    pub host: String,
+    pub kernel: String,
+    pub architecture: String,
+    pub cpus: u32,
+    pub frequency_hz: u64,
+    pub start_unix_ns: u64,
+    pub duration_ns: u64,
+    pub scheduling: Option<Scheduling>,
+    pub cost: Option<Cost>,
+}
+
+/// How the target's threads spent the recording, added up over threads, as the scheduler counts it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scheduling {
+    pub ran_ns: u64,
+    /// Runnable, but not on a CPU.
+    pub waited_ns: u64,
+    /// Held back by a CPU limit, over the target's cgroups. `None` if no cgroup reports it.
+    pub throttled_ns: Option<u64>,
+    pub blocked_ns: u64,
+}
+
+/// What memprof's own processes used up to the end of the recording.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cost {
+    pub cpu_ns: u64,
+    pub peak_rss_bytes: u64,
+}
+
+/// One process from its fork to its exit. A reused id makes a second one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub pid: u32,
+    /// Its latest name.
+    pub name: String,
+    /// By event, the totals that were counted exactly rather than sampled.
+    pub exact: BTreeMap<String, u64>,
+}
+
+/// Who was sampled: a thread, with the names and the cgroup that it had at that moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Task {
+    /// `None` for what cannot be traced to a process, such as lost samples.
+    pub process: Option<u32>,
+    pub tid: u32,
+    pub process_name: String,
+    pub thread_name: String,
+    pub cgroup: String,
+    pub container: String,
+}
+
+/// A file of code.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Module {
+    pub path: String,
+    /// In hexadecimal; empty if the file has none.
+    pub build_id: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    #[default]
+    Native,
+    /// Native code with no symbol, called `FILE+0xSTART`.
+    Unnamed,
+    Kernel,
+    /// Interpreted or JIT-compiled.
+    Script,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Function {
+    pub name: String,
+    /// The source file; empty if unknown.
+    pub file: String,
+    pub kind: Kind,
+}
+
+/// A place in the code. Kernel locations have no module and no addresses.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Location {
+    pub module: Option<u32>,
+    pub file_offset: u64,
+    /// The address that the module's own symbols use for that offset, if the module could be read.
+    pub address: Option<u64>,
+    /// The function that holds the code, then those inlined into it, outermost first.
+    pub frames: Vec<Frame>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "(u32, u32)", into = "(u32, u32)")]
+pub struct Frame {
+    pub function: u32,
+    /// 0 if unknown.
+    pub line: u32,
+}
+
+/// What lies below a stack's first location.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Root {
+    /// Nothing: it is the start of the program, a thread or a coroutine.
+    #[default]
+    Reached,
+    Incomplete,
+    /// There was no user stack, since the process was in exec.
+    Exec,
+    /// There was no user stack, since the process was exiting.
+    Exit,
+    /// The user stack was not asked for.
+    User,
+    /// The sample was lost.
+    Lost,
+    /// Counted exactly, but too little for any stack to be taken.
+    Unsampled,
+}
+
+impl Root {
+    /// The frame that stands for it in a graph.
+    pub fn marker(self) -> Option<&'static str> {
+        match self {
+            Self::Reached => None,
+            Self::Incomplete => Some("[incomplete]"),
+            Self::Exec => Some("[exec]"),
+            Self::Exit => Some("[exit]"),
+            Self::User => Some("[user]"),
+            Self::Lost => Some("[lost]"),
+            Self::Unsampled => Some("[unsampled]"),
+        }
+    }
+
+    /// Whether the stack holds all that there was, of what was asked for.
+    pub fn is_whole(self) -> bool {
+        !matches!(self, Self::Incomplete | Self::Lost | Self::Unsampled)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Stack {
+    pub root: Root,
+    /// Outermost first.
+    pub locations: Vec<u32>,
+}
+
+/// Times are kept to this many nanoseconds.
+pub const TICK_NS: u64 = 100_000_000;
+
+/// All that was seen of one event, in one task with one stack, within one tick.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "SampleRow", into = "SampleRow")]
+pub struct Sample {
+    pub event: u32,
+    pub task: u32,
+    pub stack: u32,
+    /// Ticks since the start.
+    pub tick: u32,
+    /// In the event's unit.
+    pub value: u64,
+    /// How many times the stack was taken, which says how far to trust the value.
+    pub count: u64,
+}
+
+/// How often something was lost or cut, for one reason.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Loss {
+    pub reason: String,
+    pub explanation: String,
+    pub count: u64,
+}
+
+impl Recording {
+    pub fn event_index(&self, name: &str) -> Option<u32> {
+        self.events.iter().position(|event| event.name == name).map(|index| index as u32)
+    }
+
+    pub fn samples_of(&self, event: u32) -> impl Iterator<Item = &Sample> {
+        self.samples.iter().filter(move |sample| sample.event == event)
+    }
+
+    /// A stack's frames, outermost first, each with whether it was inlined into the one before.
+    pub fn frames(&self, stack: u32) -> impl DoubleEndedIterator<Item = (Frame, bool)> {
+        self.stacks[stack as usize].locations.iter().flat_map(|&location| {
+            self.locations[location as usize].frames.iter().enumerate().map(|(depth, &frame)| (frame, depth > 0))
+        })
+    }
+}
+
+// The two most numerous records are stored without their field names.
+type SampleRow = (u32, u32, u32, u32, u64, u64);
+
+impl From<SampleRow> for Sample {
+    fn from((event, task, stack, tick, value, count): SampleRow) -> Self {
+        Self { event, task, stack, tick, value, count }
+    }
+}
+
+impl From<Sample> for SampleRow {
+    fn from(sample: Sample) -> Self {
+        (sample.event, sample.task, sample.stack, sample.tick, sample.value, sample.count)
+    }
+}
+
+impl From<(u32, u32)> for Frame {
+    fn from((function, line): (u32, u32)) -> Self {
+        Self { function, line }
+    }
+}
+
+impl From<Frame> for (u32, u32) {
+    fn from(frame: Frame) -> Self {
+        (frame.function, frame.line)
+    }
+}

@@ -1,0 +1,10 @@
+//! One file for each output format.
+
+pub mod flame;
+pub mod folded;
+pub mod html;
+pub mod info;
+pub mod ratio;
+pub mod report;
+pub mod summary;
+pub mod text;

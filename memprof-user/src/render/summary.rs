@@ -1,0 +1,103 @@
+//! The summary that `profile` ends with, and that `summary.txt` holds.
+
+use super::text::{amount, clipped, count, duration, figure, percent, printable, table};
+use crate::analysis::top;
+use crate::analysis::totals::{Totals, cpi};
+use crate::model::{self, Kind, Recording};
+
+const HOTTEST: usize = 10;
+const NAME_WIDTH: usize = 100;
+
+pub fn summary(recording: &Recording) -> String {
+    [headline(recording), hottest(recording), totals(recording), remarks(recording)]
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+pub fn headline(recording: &Recording) -> String {
+    let run = &recording.run;
+    format!("{}: {} at {} Hz\n", clipped(&run.target, NAME_WIDTH), duration(run.duration_ns), run.frequency_hz)
+}
+
+/// `cpu` if it has samples, or else the first event that has.
+pub fn main_event(recording: &Recording) -> Option<u32> {
+    let events = recording.event_index(model::CPU).into_iter().chain(0..recording.events.len() as u32);
+    events.into_iter().find(|&event| recording.samples_of(event).any(|sample| sample.value > 0))
+}
+
+fn hottest(recording: &Recording) -> String {
+    let Some(event) = main_event(recording) else { return String::new() };
+    let all = Totals::of(recording, event).all.value;
+    let row = |row: &top::Row<'_>| {
+        let kernel = if row.kind == Kind::Kernel { " [kernel]" } else { "" };
+        vec![percent(row.own.value, all), percent(row.total.value, all), clipped(row.name, NAME_WIDTH) + kernel]
+    };
+    let head = ["self", "total", &format!("hottest functions by {}", recording.events[event as usize].name)]
+        .map(str::to_owned)
+        .to_vec();
+    let functions = top::functions(recording, event);
+    let rows: Vec<_> =
+        [head].into_iter().chain(functions.iter().filter(|row| row.own.value > 0).take(HOTTEST).map(row)).collect();
+    if rows.len() > 1 { table(&rows, &[2]) } else { String::new() }
+}
+
+pub fn totals(recording: &Recording) -> String {
+    let mut rows = vec![["event", "total", "samples", "whole stacks"].map(str::to_owned).to_vec()];
+    for (event, index) in recording.events.iter().zip(0..) {
+        let totals = Totals::of(recording, index);
+        let remark = match event.ran_share {
+            _ if event.never_ran() => "never ran: no counter was free".to_owned(),
+            Some(share) => format!("scaled up from {:.0}% of the time", share * 100.0),
+            None if totals.lost > 0 => format!("{} lost", percent(totals.lost, totals.all.value)),
+            None => String::new(),
+        };
+        let total = if event.never_ran() { "unknown".to_owned() } else { amount(totals.all.value, event.unit) };
+        let whole = if totals.all.value > 0 { percent(totals.whole, totals.all.value) } else { "-".to_owned() };
+        rows.push(vec![event.name.clone(), total, count(totals.all.count as f64), whole, remark]);
+    }
+    rows.extend(cpi(recording).map(|cpi| vec!["CPI".to_owned(), figure(cpi)]));
+    let mut text = table(&rows, &[0, 4]);
+    if let Some(times) = recording.run.scheduling {
+        let throttled =
+            times.throttled_ns.map_or("throttling not reported".to_owned(), |ns| format!("throttled {}", duration(ns)));
+        let (ran, waited, blocked) = (duration(times.ran_ns), duration(times.waited_ns), duration(times.blocked_ns));
+        text +=
+            &format!("\n  Over all threads: ran {ran}, waited for a CPU {waited}, {throttled}, blocked {blocked}.\n");
+    }
+    text
+}
+
+/// Losses, notes and advice, a line each.
+pub fn remarks(recording: &Recording) -> String {
+    let losses = recording.losses.iter().map(|loss| format!("{} x {}", loss.count, loss.explanation));
+    let lines = losses.chain(recording.notes.iter().cloned()).chain(advice(recording));
+    lines.map(|line| format!("  * {}\n", printable(&line))).collect()
+}
+
+fn advice(recording: &Recording) -> impl Iterator<Item = String> {
+    let run = &recording.run;
+    let has_no_cpu = recording.event_index(model::CPU).is_some_and(|cpu| recording.samples_of(cpu).next().is_none());
+    let no_samples = (has_no_cpu || main_event(recording).is_none()).then(|| why_no_samples(recording));
+    // Idle thread pools and waiting parents are blocked all the time, so the target must also leave the CPU idle.
+    let waits = run
+        .scheduling
+        .is_some_and(|times| times.blocked_ns > times.ran_ns && times.ran_ns + times.waited_ns < run.duration_ns / 2);
+    let off_cpu = (waits && recording.event_index(model::OFF_CPU).is_none())
+        .then(|| "the target was mostly blocked: add `-e +off-cpu` to see where".to_owned());
+    no_samples.into_iter().chain(off_cpu)
+}
+
+pub fn why_no_samples(recording: &Recording) -> String {
+    let period_ns = 1_000_000_000 / recording.run.frequency_hz.max(1);
+    match recording.run.scheduling.filter(|_| recording.event_index(model::CPU).is_some()) {
+        Some(times) if times.ran_ns < 4 * period_ns => format!(
+            "no CPU samples: the target ran for {}, and one is taken every {}. Give it more work, or raise -F",
+            duration(times.ran_ns),
+            duration(period_ns)
+        ),
+        _ => "no samples: none of the events occurred in the target. Record for longer, or choose others with -e"
+            .to_owned(),
+    }
+}

@@ -1,0 +1,88 @@
+//! Gives addresses their names, lines and inlined frames.
+//!
+//! Reading symbols means mapping and parsing the target's files, which can crash or hang the reader.
+//! So a worker process does it, one file at a time and against a deadline: a bad file costs its own
+//! names and nothing else.
+
+mod debug_file;
+mod debuginfod;
+mod exports;
+mod later;
+mod lookup;
+mod plt;
+mod supervisor;
+pub mod worker;
+
+use std::path::{Path, PathBuf};
+
+pub use later::name_from_directories;
+use serde::{Deserialize, Serialize};
+pub use supervisor::Namer;
+
+use crate::model::{Builder, Frame, Function, Kind};
+
+/// The addresses of one file that need names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    /// Where the worker can open the file.
+    pub file: OsPath,
+    /// The file's path under `root`, beside which its debug link points.
+    pub path: OsPath,
+    pub root: Option<OsPath>,
+    /// What the file's build id was when it was sampled.
+    pub build_id: Vec<u8>,
+    pub addresses: Vec<Address>,
+    /// Off for a second try, after debug information has crashed or hung the worker.
+    pub use_debug_info: bool,
+}
+
+/// A path that need not be text.
+pub type OsPath = std::ffi::OsString;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Address {
+    /// As the file's own symbols count.
+    pub address: u64,
+    /// Where the unwind data says that its function starts.
+    pub function: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Name {
+    pub function: String,
+    pub file: String,
+    pub line: u32,
+}
+
+/// The frames at each address, outermost first; none where there is no symbol.
+pub type Names = Vec<Vec<Name>>;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Reply {
+    /// `None` if the file could not be read.
+    pub names: Option<Names>,
+    pub notes: Vec<String>,
+    /// The worker's CPU time for this file, and its peak size so far.
+    pub cpu_ns: u64,
+    pub peak_rss_bytes: u64,
+}
+
+/// Enters the frames of one location into a recording.
+pub fn frames(builder: &mut Builder, names: Vec<Name>) -> Vec<Frame> {
+    let frame = |Name { function: name, file, line }| Frame {
+        function: builder.function(Function { name, file, kind: Kind::Native }),
+        line,
+    };
+    names.into_iter().map(frame).collect()
+}
+
+/// The one frame of code without a symbol: `FILE+0xSTART`, so that a function's samples merge.
+pub fn unnamed_frame(builder: &mut Builder, path: &Path, start: u64) -> Frame {
+    let name = format!("{}+{start:#x}", path.file_name().unwrap_or(path.as_os_str()).to_string_lossy());
+    Frame { function: builder.function(Function { name, file: String::new(), kind: Kind::Unnamed }), line: 0 }
+}
+
+fn build_id_path(build_id: &[u8]) -> Option<PathBuf> {
+    let (first, rest) = build_id.split_first()?;
+    Some(format!(".build-id/{first:02x}/{}.debug", hex::encode(rest)).into())
+}

@@ -1,0 +1,16 @@
+//! Reads a process's memory without stopping it.
+
+use std::io::IoSliceMut;
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+/// Reads up to `length` bytes, stopping at the first page that is not there.
+/// The process can make this block, so it belongs in an errand.
+pub fn read(pid: u32, address: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    let remote = RemoteIoVec { base: address as usize, len: length };
+    let read = process_vm_readv(Pid::from_raw(pid as i32), &mut [IoSliceMut::new(&mut bytes)], &[remote]);
+    bytes.truncate(read.unwrap_or(0));
+    bytes
+}

@@ -1,0 +1,12 @@
+//! System calls, perf events, spawning and privileges. All `unsafe` code is here.
+
+pub mod bpf;
+pub mod clock;
+pub mod errand;
+pub mod launch;
+pub mod memory;
+pub mod output;
+pub mod perf;
+pub mod privileges;
+pub mod readiness;
+pub mod target_file;

@@ -1,0 +1,159 @@
+//! Writes output files: whole or not at all, private, and owned by whoever ran sudo.
+//!
+//! A directory is opened once and written through its descriptor, and a file is replaced by renaming,
+//! so nothing that another user swaps in later can redirect a write.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use rustix::fs::{Mode, OFlags};
+use tempfile::NamedTempFile;
+
+use super::privileges::Invoker;
+use super::target_file::shared_path;
+
+/// A recording shows what every profiled process was doing.
+pub const PRIVATE: u32 = 0o600;
+/// Less the umask.
+pub const ORDINARY: u32 = 0o666;
+
+pub struct Directory {
+    fd: OwnedFd,
+    path: PathBuf,
+    is_new: bool,
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        // This fails unless it is empty: a run that came to nothing leaves nothing.
+        if self.is_new {
+            let _ = std::fs::remove_dir(&self.path);
+        }
+    }
+}
+
+impl Directory {
+    /// Makes the directory if need be, and checks that it can be written.
+    pub fn create(path: &Path) -> Result<Self> {
+        let is_new = !path.exists();
+        let checked = make_directories(path).and_then(|()| Self::open(path, is_new));
+        checked.map_err(|error| unwritable(path, &error))
+    }
+
+    fn open(path: &Path, is_new: bool) -> io::Result<Self> {
+        refuse_planted_links(path)?;
+        let fd = rustix::fs::open(path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let directory = Self { fd, path: path.to_owned(), is_new };
+        directory.temporary_file(PRIVATE)?;
+        Ok(directory)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A path to an entry that does not depend on the directory's own name.
+    pub fn entry(&self, name: impl AsRef<OsStr>) -> PathBuf {
+        shared_path(&self.fd).join(name.as_ref())
+    }
+
+    pub fn write(&self, name: impl AsRef<OsStr>, mode: u32, bytes: &[u8]) -> Result<()> {
+        let name = name.as_ref();
+        let write = || -> io::Result<()> {
+            let mut file = self.temporary_file(mode)?;
+            file.as_file_mut().write_all(bytes)?;
+            // Graphs can be drawn again, but a recording must survive a crash.
+            if mode == PRIVATE {
+                file.as_file().sync_data()?;
+            }
+            file.persist(self.entry(name))?;
+            Ok(())
+        };
+        write().map_err(|error| unwritable(&self.path.join(name), &error))
+    }
+
+    fn temporary_file(&self, mode: u32) -> io::Result<NamedTempFile> {
+        let create = |path: &Path| {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            Ok(File::from(rustix::fs::open(path, flags, Mode::from_raw_mode(mode))?))
+        };
+        let file = tempfile::Builder::new().prefix(".memprof-").make_in(shared_path(&self.fd), create)?;
+        hand_over(file.as_file());
+        Ok(file)
+    }
+}
+
+/// One output file, checked before the work that fills it.
+pub enum Destination {
+    File(Directory, OsString),
+    /// A pipe or a device, which is written as it is.
+    Stream(File, PathBuf),
+}
+
+impl Destination {
+    pub fn prepare(path: &Path) -> Result<Self> {
+        Self::open(path).map_err(|error| unwritable(path, &error))
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        refuse_planted_links(path)?;
+        let kind = path.metadata().map(|metadata| metadata.file_type());
+        if kind.as_ref().is_ok_and(|kind| kind.is_fifo() || kind.is_char_device()) {
+            return Ok(Self::Stream(OpenOptions::new().write(true).open(path)?, path.to_owned()));
+        }
+        if kind.is_ok_and(|kind| !kind.is_file()) || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return Err(io::Error::other("it is not a file"));
+        }
+        let path = if path.is_symlink() { path.canonicalize()? } else { path.to_owned() };
+        let name = path.file_name().ok_or_else(|| io::Error::other("it is not a file"))?;
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        Ok(Self::File(Directory::open(parent, false)?, name.to_owned()))
+    }
+
+    pub fn write(self, mode: u32, bytes: &[u8]) -> Result<()> {
+        match self {
+            Self::File(directory, name) => directory.write(name, mode, bytes),
+            Self::Stream(mut file, path) => file.write_all(bytes).map_err(|error| unwritable(&path, &error)),
+        }
+    }
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow!("cannot write {}: {error}. Choose another place with -o", path.display())
+}
+
+/// Gives a file that memprof made to the user who ran sudo. Some file systems have no owners.
+fn hand_over(file: impl std::os::fd::AsFd) {
+    if let Some(invoker) = Invoker::find() {
+        let _ = fchown(file, Some(invoker.uid), Some(invoker.gid));
+    }
+}
+
+fn make_directories(path: &Path) -> io::Result<()> {
+    refuse_planted_links(path)?;
+    let missing: Vec<_> = path.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
+    for path in missing.into_iter().rev() {
+        std::fs::create_dir(path)?;
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        hand_over(rustix::fs::open(path, flags, Mode::empty())?);
+    }
+    Ok(())
+}
+
+fn refuse_planted_links(path: &Path) -> io::Result<()> {
+    let own = rustix::process::geteuid().as_raw();
+    let trusted = [0, own, Invoker::find().map_or(own, |invoker| invoker.uid)];
+    for path in path.ancestors() {
+        // Without its trailing slash, or the link itself would be followed.
+        let path = path.components().as_path();
+        if path.symlink_metadata().is_ok_and(|link| link.is_symlink() && !trusted.contains(&link.uid())) {
+            return Err(io::Error::other(format!("{} is another user's symbolic link", path.display())));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! What memprof may do, and on whose behalf.
+
+use std::ffi::CString;
+
+use nix::unistd::{Gid, Uid, User, getgrouplist};
+pub use rustix::thread::CapabilitySet;
+
+pub fn capabilities() -> CapabilitySet {
+    rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
+}
+
+/// The user who ran memprof through sudo.
+#[derive(Clone, Copy, Debug)]
+pub struct Invoker {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Invoker {
+    pub fn find() -> Option<Self> {
+        let id = |name| std::env::var(name).ok()?.parse().ok();
+        let invoker = Self { uid: id("SUDO_UID")?, gid: id("SUDO_GID")? };
+        (Uid::effective().is_root() && invoker.uid != 0).then_some(invoker)
+    }
+
+    /// The user's entry in the user database, if there is one.
+    pub(super) fn account(self) -> Option<User> {
+        User::from_uid(Uid::from_raw(self.uid)).ok().flatten()
+    }
+
+    pub(super) fn groups(self) -> Vec<Gid> {
+        let gid = Gid::from_raw(self.gid);
+        let listed = self.account().and_then(|user| getgrouplist(&CString::new(user.name).ok()?, gid).ok());
+        listed.unwrap_or_else(|| vec![gid])
+    }
+}

@@ -1,0 +1,24 @@
+//! Runs the memprof binary as a user would, and reads what it writes.
+
+mod folded;
+mod sandbox;
+mod svg;
+
+pub use folded::Folded;
+pub use sandbox::{Background, Output, Sandbox};
+pub use svg::{Svg, SvgFrame};
+
+pub const MIB: f64 = (1 << 20) as f64;
+pub const SECOND: f64 = 1e9;
+
+/// Checks that `value` is within `tolerance` of `expected`.
+#[track_caller]
+pub fn assert_near(value: f64, expected: f64, tolerance: f64) {
+    assert!((value - expected).abs() <= tolerance, "{value} is not within {tolerance} of {expected}");
+}
+
+/// Checks that `value` is within a `fraction` of `expected`.
+#[track_caller]
+pub fn assert_close(value: f64, expected: f64, fraction: f64) {
+    assert_near(value, expected, expected * fraction);
+}

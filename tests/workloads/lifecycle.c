@@ -1,0 +1,70 @@
+/* lifecycle MODE ...: forks, execs and exits in the ways that trip profilers up. */
+#include <pthread.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include "workload.h"
+
+static FRAME void brief_work(void) { burn(0.005); }
+static FRAME void before_exec(void) { burn(0.3); }
+static FRAME void first_owner(void) { burn(0.2); }
+static FRAME void second_owner(void) { burn(0.2); }
+static FRAME void named_work(void) { burn(0.3); }
+
+static FRAME void *outlives_leader(void *unused) {
+    wait_for_go();
+    burn(0.5);
+    return unused;
+}
+
+static pid_t in_child(void (*work)(void), char **command) {
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) {
+        if (work) work();
+        if (command) execvp(command[0], command);
+        _exit(0);
+    }
+    CHECK(waitpid(child, NULL, 0) == child);
+    return child;
+}
+
+/* Only in a PID namespace of its own. */
+static void reuse_pid(void) {
+    pid_t first = in_child(first_owner, NULL);
+    FILE *last = fopen("/proc/sys/kernel/ns_last_pid", "w");
+    CHECK(getpid() < 100 && last != NULL && fprintf(last, "%d", first - 1) > 0 && fclose(last) == 0);
+    CHECK(in_child(second_owner, NULL) == first);
+}
+
+static double charged(int who) {
+    struct rusage usage;
+    getrusage(who, &usage);
+    return (double)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) + (double)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1e6;
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc > 1);
+    pthread_t thread;
+    if (is(argv[1], "brief")) {
+        brief_work();
+        return 0;
+    } else if (is(argv[1], "repeat")) {
+        for (int i = 0; i < (int)number(argv[2]); i++) in_child(NULL, argv + 3);
+    } else if (is(argv[1], "fork-exec")) {
+        in_child(before_exec, argv + 2);
+    } else if (is(argv[1], "reuse-pid")) {
+        reuse_pid();
+    } else if (is(argv[1], "rename")) {
+        prctl(PR_SET_NAME, argv[2]);
+        named_work();
+    } else if (is(argv[1], "leader-exits")) {
+        CHECK(pthread_create(&thread, NULL, outlives_leader, NULL) == 0);
+        pthread_exit(NULL);
+    } else {
+        return 99;
+    }
+    report("cpu", charged(RUSAGE_SELF) + charged(RUSAGE_CHILDREN));
+    return 0;
+}
