@@ -89,9 +89,9 @@ const PF_IO_WORKER: u32 = 0x10;
 const PF_KTHREAD: u32 = 0x20_0000;
 const TASK_DEAD: u32 = 0x80;
 /// How deep among PID namespaces memprof itself may be.
-const MAX_PID_LEVEL: u32 = 8;
+const MAX_PID_LEVEL: u64 = 8;
 /// `struct upid` is a number and a pointer to its namespace.
-const UPID_SIZE: u32 = 16;
+const UPID_SIZE: u64 = 16;
 
 /// The address of a `task_struct`.
 #[derive(Clone, Copy)]
@@ -167,12 +167,12 @@ impl Task {
             return self.kernel_tid();
         }
         let pid: u64 = self.field(setting!(layout.task_thread_pid));
-        let levels: u32 = read(pid, setting!(layout.pid_level));
+        // The counter is a whole word, since Linux 6.1's verifier forgets narrower ones that are spilled.
         for level in 1..MAX_PID_LEVEL + 1 {
-            if level > levels {
+            if level > read::<u32>(pid, setting!(layout.pid_level)).into() {
                 break;
             }
-            let [number, namespace]: [u64; 2] = read(pid, setting!(layout.pid_numbers) + level * UPID_SIZE);
+            let [number, namespace]: [u64; 2] = read(pid + level * UPID_SIZE, setting!(layout.pid_numbers));
             if read::<u32>(namespace, setting!(layout.pid_namespace_inum)) == setting!(pid_namespace) {
                 return number as u32;
             }

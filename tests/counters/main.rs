@@ -15,9 +15,9 @@ fn the_cpi_graph_shows_the_true_cpi() {
         assert_eq!(frame.is_red(), true_cpi > 4.0);
     }
     assert!(graph.subtitle.contains("Width is cycles") && graph.legend == ["0.25", "1.00", "4.00"], "{graph:?}");
-    // The emulated clock runs at 1 GHz.
+    // The emulated clock runs at 1 GHz. The counters pause while they are sampled, which takes long on so slow a CPU.
     let cycles = sandbox.folded("-e cycles");
-    assert_close(cycles.total() / 1e9, output.fact("cpu"), 0.05);
+    assert_close(cycles.total() / 1e9, output.fact("cpu"), 0.1);
     cycles.assert_split(2.0);
     sandbox.folded("-e instructions").assert_split(2.0);
     assert!(

@@ -1,11 +1,11 @@
-use memprof_tests::{SECOND, Sandbox, assert_close};
+use memprof_tests::{SECOND, Sandbox, assert_time};
 
 /// Checks the share of whole stacks, and the total against what the kernel charged.
 fn is_whole_and_adds_up(sandbox: &Sandbox, command: &str, whole: f64) {
     let output = sandbox.run(&format!("memprof record -- lifecycle repeat 1 {command}"));
     let cpu = sandbox.folded("");
     cpu.assert_whole(whole);
-    assert_close(cpu.total() / SECOND, output.fact("cpu"), 0.05);
+    assert_time(cpu.total(), output.fact("cpu"), 0.05);
     assert!(cpu.total() > 0.5 * SECOND, "it did not do its work: {output:?}");
 }
 

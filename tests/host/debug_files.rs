@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 
 use memprof_tests::{Folded, Sandbox};
 
-const BUILD_ID: &str = "ab0123456789";
+const BUILD_ID: &str = "ab0123456789abcdef0123456789abcdef012345";
 
 /// Builds `app`, stripped, with its debug information in `app.debug`.
 fn stripped(linker_flags: &str) -> Sandbox {

@@ -1,4 +1,4 @@
-use memprof_tests::{SECOND, Sandbox, assert_close};
+use memprof_tests::{Sandbox, assert_close, assert_time};
 
 #[test]
 fn shares_and_total_are_right_and_a_busy_neighbour_is_absent() {
@@ -10,7 +10,7 @@ fn shares_and_total_are_right_and_a_busy_neighbour_is_absent() {
     cpu.assert_whole(0.99);
     cpu.assert_all("half", "split;_start;...;main;run;half");
     cpu.assert_share("split", 1.0, 0.0);
-    assert_close(cpu.total() / SECOND, output.fact("cpu"), 0.05);
+    assert_time(cpu.total(), output.fact("cpu"), 0.05);
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn frame_pointers_give_the_same_shares() {
     let output = sandbox.run("memprof record --unwind fp -- split-fp 2");
     let cpu = sandbox.folded("");
     cpu.assert_split(2.0);
-    assert_close(cpu.value("main;run") / SECOND, output.fact("cpu"), 0.05);
+    assert_time(cpu.value("main;run"), output.fact("cpu"), 0.05);
     // Without them the walk stops, and says so.
     let without = sandbox.record("--unwind fp -- split 0.3");
     without.assert_none("main;run;half");
@@ -74,7 +74,7 @@ fn samples_that_do_not_fit_are_shown_as_lost_and_the_total_stays_true() {
     memprof.wait().succeeded();
     let cpu = sandbox.folded("");
     assert!(cpu.share("[lost]") > 0.5 && sandbox.losses("ring-full") > 100, "{cpu:?}");
-    assert_close(cpu.total() / SECOND, output.fact("cpu"), 0.05);
+    assert_time(cpu.total(), output.fact("cpu"), 0.05);
     assert!(sandbox.run("memprof info recording.memprof").stdout.contains("lost: samples came faster"));
 }
 

@@ -1,4 +1,4 @@
-use memprof_tests::{SECOND, Sandbox, assert_close};
+use memprof_tests::{SECOND, Sandbox, assert_close, assert_time};
 
 #[test]
 fn processes_that_live_5_ms_have_whole_stacks_and_their_full_share() {
@@ -6,8 +6,8 @@ fn processes_that_live_5_ms_have_whole_stacks_and_their_full_share() {
     let output = sandbox.run("memprof record -- lifecycle repeat 200 lifecycle brief");
     let cpu = sandbox.folded("");
     cpu.assert_whole(0.98);
-    assert_close(cpu.total() / SECOND, output.fact("cpu"), 0.05);
-    assert_close(cpu.value("lifecycle;_start;...;main;brief_work") / SECOND, 1.05, 0.15);
+    assert_time(cpu.total(), output.fact("cpu"), 0.05);
+    assert_time(cpu.value("lifecycle;_start;...;main;brief_work"), 1.05, 0.15);
     assert_eq!(sandbox.processes("lifecycle").len(), 201);
     // In exec and in exit there is only the kernel's stack.
     cpu.assert_all("[exec]", "lifecycle;[exec];...;bprm_execve*");

@@ -18,7 +18,7 @@ fn profile_writes_every_graph_and_ends_with_a_summary() {
         .skip(1)
         .take_while(|line| !line.is_empty())
         .collect();
-    assert!(hottest.len() == 10 && hottest.iter().any(|line| line.ends_with(" count_to")), "{hottest:?}");
+    assert!(hottest.len() == 10 && hottest.iter().any(|line| line.ends_with(" half")), "{hottest:?}");
 
     let graph = sandbox.svg("memprof-report/cpu.svg");
     assert!(graph.title.starts_with("cpu (") && graph.subtitle.contains("Width is time on a CPU"), "{graph:?}");

@@ -33,9 +33,9 @@ fn a_signal_handler_has_the_interrupted_code_below_it() {
 #[test]
 fn the_lazy_binding_resolver_has_its_caller_below_it() {
     let cpu = Sandbox::default().record("-e cpu -- env LD_BIND_NOT=1 stacks library 500").with("stacks");
-    let is_resolving = |frames: &[String]| frames.iter().skip_while(|frame| *frame != "calls_library").count() > 3;
+    let is_resolving = |frames: &[String]| frames.iter().skip_while(|frame| *frame != "calls_library").count() > 1;
     let resolving: f64 = cpu.0.iter().filter(|(frames, _)| is_resolving(frames)).map(|(_, value)| value).sum();
-    assert!(resolving > 0.5 * cpu.total(), "{cpu:?}");
+    assert!(resolving > 0.8 * cpu.total(), "{cpu:?}");
     cpu.assert_whole(0.98);
 }
 

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use memprof_tests::{SECOND, Sandbox, assert_near};
+use memprof_tests::{SECOND, Sandbox, assert_time};
 
 #[test]
 fn a_running_process_is_followed_with_its_descendants_old_and_new() {
@@ -8,8 +8,8 @@ fn a_running_process_is_followed_with_its_descendants_old_and_new() {
     let _neighbour = sandbox.start("cp $W/split neighbour; exec ./neighbour 600");
     sandbox.attach(sandbox.start_ready("split 0.5 wait; split-fixed 0.5; true"), "");
     let cpu = sandbox.folded("");
-    assert_near(cpu.value("split;_start;...;main;run") / SECOND, 0.5, 0.05);
-    assert_near(cpu.value("split-fixed;_start;...;main;run") / SECOND, 0.5, 0.05);
+    assert_time(cpu.value("split;_start;...;main;run"), 0.5, 0.1);
+    assert_time(cpu.value("split-fixed;_start;...;main;run"), 0.5, 0.1);
     cpu.assert_none("neighbour");
 }
 
@@ -29,7 +29,7 @@ fn a_duration_ends_the_recording_and_the_command_with_its_children() {
     let sandbox = Sandbox::default();
     // The pipe stays open, and the test waits, for as long as any of them lives.
     sandbox.run("memprof record -d 1s -- sh -c 'split 600; true'");
-    assert_near(sandbox.info()["run"]["duration_ns"].as_f64().unwrap() / SECOND, 1.0, 0.3);
+    assert_time(sandbox.info()["run"]["duration_ns"].as_f64().unwrap(), 1.0, 0.3);
     assert!(sandbox.folded("").value("main;run") > 0.3 * SECOND);
 }
 

@@ -1,4 +1,4 @@
-use memprof_tests::{SECOND, assert_near};
+use memprof_tests::assert_time;
 
 use crate::sandbox;
 
@@ -19,8 +19,8 @@ fn a_cgroup_is_followed_with_those_below_it_and_whoever_joins() {
     memprof.wait().succeeded();
 
     let cpu = sandbox.folded("");
-    assert_near(cpu.value("split;_start;...;main;run") / SECOND, 0.5, 0.05);
-    assert_near(cpu.value("split-fixed;_start;...;main;run") / SECOND, 0.5, 0.05);
+    assert_time(cpu.value("split;_start;...;main;run"), 0.5, 0.1);
+    assert_time(cpu.value("split-fixed;_start;...;main;run"), 0.5, 0.1);
     cpu.assert_none("outside");
     let (first, second) =
         (&sandbox.processes("split")[0]["threads"][0], &sandbox.processes("split-fixed")[0]["threads"][0]);
@@ -37,7 +37,7 @@ fn time_held_back_by_a_cpu_limit_shows_as_throttled() {
          echo 0 > limited/cgroup.procs; exec taskset 1 split 0.5 wait",
     );
     sandbox.attach(workload, "");
-    assert_near(sandbox.info()["run"]["scheduling"]["throttled_ns"].as_f64().unwrap() / SECOND, 1.5, 0.4);
+    assert_time(sandbox.info()["run"]["scheduling"]["throttled_ns"].as_f64().unwrap(), 1.5, 0.27);
     sandbox.run("memprof record -- split 0.2");
     assert_eq!(sandbox.info()["run"]["scheduling"]["throttled_ns"], 0);
 }

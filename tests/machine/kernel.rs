@@ -1,4 +1,4 @@
-use memprof_tests::{SECOND, assert_close, assert_near};
+use memprof_tests::{assert_close, assert_time};
 
 use crate::sandbox;
 
@@ -19,8 +19,8 @@ fn a_cpu_that_is_plugged_in_later_is_sampled() {
     sandbox.run("echo 0 > /sys/devices/system/cpu/cpu1/online; memprof record -- sh -e plug");
     let cpu = sandbox.folded("");
     assert_eq!(sandbox.info()["run"]["cpus"], 1);
-    assert_near(cpu.value("split;_start;...;main;run") / SECOND, 0.5, 0.05);
-    assert_near(cpu.value("split-fixed;_start;...;main;run") / SECOND, 0.5, 0.05);
+    assert_time(cpu.value("split;_start;...;main;run"), 0.5, 0.1);
+    assert_time(cpu.value("split-fixed;_start;...;main;run"), 0.5, 0.1);
 }
 
 #[test]
@@ -52,9 +52,9 @@ fn a_module_that_is_loaded_during_the_recording_has_names() {
 fn a_lowered_maximum_rate_clamps_the_frequency() {
     let sandbox = sandbox();
     let output =
-        sandbox.run(&with_sysctl("kernel.perf_event_max_sample_rate", "500", "memprof record -F 4000 -- split 1"));
-    assert!(output.stderr.contains("sampling at 500 Hz, not 4000"), "{output:?}");
-    assert_close(sandbox.folded("").total() / SECOND, output.fact("cpu"), 0.05);
+        sandbox.run(&with_sysctl("kernel.perf_event_max_sample_rate", "1250", "memprof record -F 4000 -- split 1"));
+    assert!(output.stderr.contains("sampling at 750 Hz, not 4000"), "{output:?}");
+    assert_time(sandbox.folded("").total(), output.fact("cpu"), 0.05);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::assert_near;
+use crate::{assert_near, timing};
 
 #[derive(Clone)]
 pub struct Folded(pub Vec<(Vec<String>, f64)>);
@@ -55,7 +55,7 @@ impl Folded {
     #[track_caller]
     pub fn assert_share(&self, chain: &str, expected: f64, tolerance: f64) {
         let share = self.share(chain);
-        assert!((share - expected).abs() <= tolerance, "{chain} has {share}, not {expected}\n{self:?}");
+        assert!((share - expected).abs() <= timing(tolerance), "{chain} has {share}, not {expected}\n{self:?}");
     }
 
     /// Checks that there are stacks with `outer`, and that next to all of them have `chain`.
@@ -86,7 +86,7 @@ impl Folded {
         let inside = self.with("main;run");
         assert!(inside.total() > 0.0, "{self:?}");
         for (function, share) in [("half", 50.0), ("third", 30.0), ("fifth", 20.0)] {
-            assert_near(100.0 * inside.share(&format!("main;run;{function}")), share, points);
+            assert_near(100.0 * inside.share(&format!("main;run;{function}")), share, timing(points));
         }
     }
 }

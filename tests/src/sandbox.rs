@@ -60,7 +60,8 @@ impl Sandbox {
     fn shell(&self, script: &str) -> Command {
         let memprof = PathBuf::from(std::env::var_os("MEMPROF").expect("run this through `cargo xtask test`"));
         let workloads = std::env::var("WORKLOADS").unwrap_or_else(|_| env!("OUT_DIR").to_owned());
-        let path = format!("{}:{workloads}:{}", memprof.parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let [tools, path] = ["TOOLS", "PATH"].map(|name| std::env::var(name).unwrap_or_default());
+        let path = format!("{}:{workloads}:{path}:{tools}/peers/bin", memprof.parent().unwrap().display());
         let mut command = Command::new("/bin/sh");
         command.args(["-ec", script]).current_dir(&self.0).env("PATH", path).env("W", workloads);
         command

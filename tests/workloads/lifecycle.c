@@ -65,6 +65,9 @@ int main(int argc, char **argv) {
     } else {
         return 99;
     }
+    struct rusage children;
+    getrusage(RUSAGE_CHILDREN, &children);
+    report("peak", (double)children.ru_maxrss * 1024);
     report("cpu", charged(RUSAGE_SELF) + charged(RUSAGE_CHILDREN));
     return 0;
 }

@@ -1,4 +1,4 @@
-/* pages small|huge|faults: touches a known amount of memory. */
+/* pages small|huge|faults|loop: touches a known amount of memory. */
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -48,6 +48,13 @@ int main(int argc, char **argv) {
         for (int round = 0; round < 3; round++) faulting(), computing();
         getrusage(RUSAGE_SELF, &usage);
         report("faults", (double)(usage.ru_minflt + usage.ru_majflt));
+        return 0;
+    }
+    if (is(argv[1], "loop")) {
+        char *start = reserve(4 * MIB, MADV_NOHUGEPAGE);
+        double before = seconds_of(CLOCK_MONOTONIC);
+        for (int round = 0; round < 1024; round++) touch(start, 4 * MIB), madvise(start, 4 * MIB, MADV_DONTNEED);
+        report("seconds", seconds_of(CLOCK_MONOTONIC) - before);
         return 0;
     }
     int advice = is(argv[1], "huge") ? MADV_HUGEPAGE : MADV_NOHUGEPAGE;

@@ -65,6 +65,13 @@ pub fn product(shell: &Shell, target: Option<&str>) -> Result<Built> {
 /// The product, the suites of tests that run it, and their workloads.
 pub fn product_and_tests(shell: &Shell, target: Option<&str>) -> Result<Built> {
     let mut built = product(shell, target)?;
-    built.add(release_build(shell, target)?.args(["-p", "memprof-tests", "--features", "privileged", "--tests"]))?;
+    built.add(release_build(shell, target)?.args([
+        "-p",
+        "memprof-tests",
+        "--features",
+        "privileged",
+        "--tests",
+        "--bins",
+    ]))?;
     Ok(built)
 }

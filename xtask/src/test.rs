@@ -1,12 +1,15 @@
 //! `cargo xtask test`
 
+use std::process::Command;
+
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{build, tools, vm};
+use crate::build::{self, Built};
+use crate::{tools, vm};
 
 /// What the tests on this machine profile, compare with, or build their workloads with.
-const PACKAGES: [&str; 13] = [
+pub const PACKAGES: [&str; 13] = [
     "busybox-static",
     "clang-tidy",
     "debuginfod",
@@ -56,18 +59,29 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     if runs(Stage::Host) {
         let built = build::product_and_tests(shell, None)?;
         for suite in ["kernel", "host"] {
-            let mut command = tools::env_as_root();
-            // The tests act as root itself, and one at a time, since they measure shares of the CPU.
-            command
-                .args(["-u", "SUDO_UID", "-u", "SUDO_GID"])
-                .arg(format!("MEMPROF={}", built.executable("memprof")?.display()));
-            tools::succeed(command.arg(built.executable(suite)?).arg("--test-threads=1").args(filter))?;
+            // One at a time, since they measure shares of the CPU.
+            tools::succeed(suite_command(&built, suite)?.arg("--test-threads=1").args(filter))?;
         }
     }
     if runs(Stage::Vm) {
         vm::run(shell, &vm::Args { machines: Vec::new(), filter: filter.clone() })?;
     }
     Ok(())
+}
+
+/// Runs one of the programs of the `tests` package as root itself, not on behalf of a user of sudo.
+pub fn suite_command(built: &Built, name: &str) -> Result<Command> {
+    let mut command = tools::env_as_root();
+    command.args(["-u", "SUDO_UID", "-u", "SUDO_GID"]);
+    for (variable, path) in [("MEMPROF", built.executable("memprof")?), ("TOOLS", &tools::directory())] {
+        command.arg(format!("{variable}={}", path.display()));
+    }
+    // The tests compile Rust, with this user's toolchain.
+    for variable in ["RUSTUP_HOME", "CARGO_HOME"] {
+        command.args(std::env::var(variable).map(|value| format!("{variable}={value}")));
+    }
+    command.arg(built.executable(name)?);
+    Ok(command)
 }
 
 fn lint(shell: &Shell) -> Result<()> {
@@ -79,5 +93,10 @@ fn lint(shell: &Shell) -> Result<()> {
     };
     let c = sources(&["*.c", "*.cc"])?;
     cmd!(shell, "clang-tidy --quiet {c...} -- -D_GNU_SOURCE -Wall -Wextra").run()?;
+    let (python, linters) =
+        (sources(&["*.py"])?, tools::conda_environment(shell, "python-linters", &["ruff", "mypy"])?.join("bin"));
+    let (python, cache) = (&python, tools::directory().join("mypy-cache"));
+    cmd!(shell, "{linters}/ruff check --no-cache {python...}").run()?;
+    cmd!(shell, "{linters}/mypy --strict --cache-dir {cache} {python...}").run()?;
     Ok(())
 }

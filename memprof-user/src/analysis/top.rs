@@ -15,8 +15,9 @@ pub struct Row<'a> {
     pub total: Weight,
 }
 
-/// The functions that have samples, the largest own value first.
-pub fn functions(recording: &Recording, event: u32) -> Vec<Row<'_>> {
+/// The functions that have samples, the largest own value first. Without `with_inlined`, inlined code
+/// counts as part of the function that holds it.
+pub fn functions(recording: &Recording, event: u32, with_inlined: bool) -> Vec<Row<'_>> {
     // One name is one row, whichever files its code came from. Each row notes the last stack that it was counted in.
     let mut rows = IndexMap::<(&str, Kind), (Weight, Weight, Option<u32>)>::new();
     let mut row_of = |name, kind| {
@@ -28,7 +29,9 @@ pub fn functions(recording: &Recording, event: u32) -> Vec<Row<'_>> {
     let by_function: Vec<_> =
         recording.functions.iter().map(|function| row_of(&function.name, function.kind)).collect();
     for (stack, weight) in sum_by(recording, event, |sample| sample.stack) {
-        for (depth, (frame, _)) in recording.frames(stack).rev().enumerate() {
+        for (depth, (frame, _)) in
+            recording.frames(stack).rev().filter(|&(_, inlined)| with_inlined || !inlined).enumerate()
+        {
             let (own, total, last_stack) = &mut rows[by_function[frame.function as usize]];
             if depth == 0 {
                 *own += weight;

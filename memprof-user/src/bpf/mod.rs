@@ -7,10 +7,10 @@ mod rings;
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, CgroupArray, HashMap, Map, MapData, MapError, RingBuf};
-use aya::programs::{Iter, PerfEvent, RawTracePoint};
-use aya::{Btf, Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun, VerifierLogLevel};
+use aya::programs::{Iter, PerfEvent, ProgramError, RawTracePoint};
+use aya::{Btf, Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun};
 use aya_log::EbpfLogger;
 use memprof_common::{Block, Count, KERNEL_NAME_BYTES, Loss, Process, Sample, Settings, scope, signal, user_stack};
 pub use rings::{Record, Rings};
@@ -70,9 +70,20 @@ fn take_map<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> R
 
 fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
 where
-    &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
+    &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
 {
     Ok(ebpf.program_mut(name).with_context(|| format!("the BPF object has no program {name}"))?.try_into()?)
+}
+
+/// The verifier's log is long, and ends with the reason and two lines of statistics.
+fn rejected(name: &str, error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    log::debug!("{verifier_log}");
+    let log = verifier_log.to_string();
+    let is_statistics =
+        |line: &&str| ["processed ", "stack depth", "verification time"].iter().any(|start| line.starts_with(start));
+    let reason = log.lines().rfind(|line| !is_statistics(line)).map(|line| format!(", {line}")).unwrap_or_default();
+    anyhow!("program {name}: {io_error}{reason}")
 }
 
 impl Probes {
@@ -84,9 +95,6 @@ impl Probes {
         let mut loader = EbpfLoader::new();
         // Nothing in the object is relocated against the kernel's types.
         loader.btf(None).override_global("SETTINGS", &settings, true);
-        if !log::log_enabled!(log::Level::Debug) {
-            loader.verifier_log_level(VerifierLogLevel::DISABLE);
-        }
         let lists = matches!(plan.settings.scope, scope::LISTED | scope::CGROUP);
         loader.map_max_entries("PROCESSES", MAX_PROCESSES);
         loader.map_max_entries("LISTED", sized(lists, MAX_PROCESSES));
@@ -102,13 +110,15 @@ impl Probes {
 
         let tracepoints = plan.tracepoints();
         for name in tracepoints.iter().map(|&(name, _)| name).chain(["kernel_name"]) {
-            program::<RawTracePoint>(&mut ebpf, name)?.load().with_context(|| format!("program {name}"))?;
+            program::<RawTracePoint>(&mut ebpf, name)?.load().map_err(|error| rejected(name, error))?;
         }
         if plan.perf_events {
-            program::<PerfEvent>(&mut ebpf, "sample")?.load().context("program sample")?;
+            program::<PerfEvent>(&mut ebpf, "sample")?.load().map_err(|error| rejected("sample", error))?;
         }
         if plan.off_cpu {
-            program::<Iter>(&mut ebpf, "sweep")?.load("task", &Btf::from_sys_fs()?).context("program sweep")?;
+            program::<Iter>(&mut ebpf, "sweep")?
+                .load("task", &Btf::from_sys_fs()?)
+                .map_err(|error| rejected("sweep", error))?;
         }
 
         let rings = ring_names.iter().map(|name| take_map::<RingBuf<_>>(&mut ebpf, name)).collect::<Result<_>>()?;

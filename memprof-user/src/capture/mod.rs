@@ -86,7 +86,7 @@ impl Capture {
     pub fn prepare(mut options: Options) -> Result<Self> {
         let system = System::default();
         let mut notes = host::require(&system)?;
-        let max_hz = system.sysctl_number("kernel.perf_event_max_sample_rate").map_or(u64::MAX, |hz| hz.max(1) as u64);
+        let max_hz = plan::max_frequency_hz(&system);
         if options.frequency_hz > max_hz {
             notes.push(format!(
                 "sampling at {max_hz} Hz, not {}: kernel.perf_event_max_sample_rate allows no more",
@@ -103,10 +103,7 @@ impl Capture {
         (collector.ledger.notes, collector.ledger.kernel_is_hidden) = (notes, !system.shows_kernel_symbols());
 
         let (mut probes, rings) = Probes::load(&plan::plan(&options, &system)?).map_err(|error| {
-            anyhow!(
-                "cannot load the BPF programs: {}. `memprof doctor` says what is missing",
-                format!("{error:#}").trim_end()
-            )
+            anyhow!("cannot load the BPF programs: {error:#}. `memprof doctor` says what is missing")
         })?;
         if let Target::Cgroup(directory) = &options.target {
             probes

@@ -6,7 +6,7 @@ use memprof_common::{MAX_RINGS, Settings, slot, user_stack};
 use super::{Frames, Options, Unwind};
 use crate::bpf::{Plan, layout};
 use crate::procfs::System;
-use crate::sys::launch;
+use crate::sys::{clock, launch};
 
 const DEFAULT_PAGE_INTERVAL: u64 = 256 << 10;
 const CPUS_PER_RING: usize = 4;
@@ -56,6 +56,14 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         page_free: has(slot::PAGE_FREE),
         off_cpu: has(slot::OFF_CPU),
     })
+}
+
+/// The kernel stops an event for the rest of a tick once it has used up that tick's share of the maximum
+/// rate, and the time until the next goes unseen. So stay two samples a tick below it.
+pub fn max_frequency_hz(system: &System) -> u64 {
+    let max = system.sysctl_number("kernel.perf_event_max_sample_rate").map_or(u64::MAX, |hz| hz.max(1) as u64);
+    let ticks = clock::ticks_per_second();
+    max.saturating_sub(2 * ticks).max(max.min(ticks - 1))
 }
 
 /// How many rings, of how many bytes each. Both are powers of two.

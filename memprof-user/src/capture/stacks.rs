@@ -1,7 +1,6 @@
 //! Turns samples into stacks of places, and in the end gives the places their names.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::ledger::Ledger;
 use crate::model::{Kind, Location, Module, Root, Stack};
-use crate::process::{AddressSpace, Binary, Code, TargetFile};
+use crate::process::{self, AddressSpace, Binary, Code, TargetFile};
 use crate::symbols::{self, Address, Namer, Reply, Request};
 use crate::sys::target_file::shared_path;
 use crate::unwind::{Frame, Unwinder};
@@ -46,7 +45,7 @@ pub struct Batch {
     module: Module,
     path: PathBuf,
     waiting: Vec<Waiting>,
-    kept_open: (Option<Arc<TargetFile>>, Option<Arc<OwnedFd>>),
+    kept_open: (Option<Arc<TargetFile>>, Option<Arc<process::Root>>),
 }
 
 pub struct Stacks {
@@ -172,7 +171,7 @@ impl Stacks {
             }
             let build_id = binary.elf.as_ref().map(|elf| elf.build_id.clone()).unwrap_or_default();
             let module = Module { path: binary.path.to_string_lossy().into_owned(), build_id: hex::encode(&build_id) };
-            let root = binary.root.as_ref().map(|root| Arc::clone(&root.fd));
+            let root = binary.root.clone();
             // With a build id, the worker can tell a file that was only touched from one that was rewritten.
             let readable = binary
                 .file
@@ -181,7 +180,7 @@ impl Stacks {
             let request = readable.map(|file| Request {
                 file: shared_path(file).into(),
                 path: binary.path.clone().into(),
-                root: root.as_ref().map(|root| shared_path(root).into()),
+                root: root.as_ref().map(|root| shared_path(&root.fd).into()),
                 build_id,
                 addresses: waiting.iter().filter_map(|place| place.address).collect(),
                 use_debug_info: true,

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
+use std::sync::{self, Arc};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -22,7 +22,9 @@ pub const VDSO: &str = "[vdso]";
 /// A process's root directory. It outlives the process, whose files can then still be found.
 #[derive(Debug)]
 pub struct Root {
-    pub fd: Arc<OwnedFd>,
+    pub fd: OwnedFd,
+    /// Without it, the mounts below the root would go when the namespace's last process does.
+    _mount_namespace: Option<OwnedFd>,
     /// Mount and inode.
     key: (u64, u64),
 }
@@ -33,7 +35,7 @@ pub struct Binary {
     /// Never used twice.
     pub id: u32,
     pub path: PathBuf,
-    pub root: Option<Rc<Root>>,
+    pub root: Option<Arc<Root>>,
     pub file: Option<Arc<TargetFile>>,
     pub elf: Option<Elf>,
     last_use: Cell<u64>,
@@ -53,7 +55,7 @@ struct Key {
 #[derive(Debug)]
 pub struct Source {
     key: Key,
-    root: Option<Rc<Root>>,
+    root: Option<Arc<Root>>,
     /// A moment at which the file had the contents that were mapped.
     seen_ns: u64,
     binary: RefCell<Weak<Binary>>,
@@ -62,7 +64,7 @@ pub struct Source {
 pub struct Files {
     system: System,
     max_open: usize,
-    roots: HashMap<(u64, u64), Weak<Root>>,
+    roots: HashMap<(u64, u64), sync::Weak<Root>>,
     sources: HashMap<Key, Weak<Source>>,
     by_version: HashMap<Version, Weak<Binary>>,
     binaries: Vec<Rc<Binary>>,
@@ -78,19 +80,22 @@ impl Files {
         Self { system, max_open, roots, sources, by_version, binaries: vec![], evicted: vec![], uses: 0, next_id: 0 }
     }
 
-    pub fn root_of(&mut self, pid: u32) -> Option<Rc<Root>> {
-        let fd = target_file::locate(&self.system.live_directory(pid).join("root")).ok()?;
+    pub fn root_of(&mut self, pid: u32) -> Option<Arc<Root>> {
+        let directory = self.system.live_directory(pid);
+        let fd = target_file::locate(&directory.join("root")).ok()?;
         let status = target_file::status(&fd).ok()?;
         let key = (status.mount_id, status.version.inode);
         let known = self.roots.entry(key).or_default();
-        let root = known.upgrade().unwrap_or_else(|| Rc::new(Root { fd: Arc::new(fd), key }));
-        *known = Rc::downgrade(&root);
+        let root = known.upgrade().unwrap_or_else(|| {
+            Arc::new(Root { fd, _mount_namespace: target_file::locate(&directory.join("ns/mnt")).ok(), key })
+        });
+        *known = Arc::downgrade(&root);
         Some(root)
     }
 
     pub fn source(
         &mut self,
-        root: Option<&Rc<Root>>,
+        root: Option<&Arc<Root>>,
         device: u64,
         inode: u64,
         path: PathBuf,
@@ -126,7 +131,7 @@ impl Files {
         let search = Search {
             system: self.system.clone(),
             key: source.key.clone(),
-            root: source.root.as_ref().map(|root| Arc::clone(&root.fd)),
+            root: source.root.clone(),
             seen_unix_ns: clock::to_unix_ns(source.seen_ns) as i64,
             pid,
             range: format!("{start:x}-{end:x}"),
@@ -186,7 +191,7 @@ fn without_deleted_mark(path: &Path) -> PathBuf {
 struct Search {
     system: System,
     key: Key,
-    root: Option<Arc<OwnedFd>>,
+    root: Option<Arc<Root>>,
     seen_unix_ns: i64,
     pid: u32,
     range: String,
@@ -200,7 +205,7 @@ impl Search {
         // The process's own link leads to the file even if it is deleted. Its path still does once the process is gone.
         let directory = self.system.live_directory(self.pid);
         let through_link = || target_file::locate(&directory.join("map_files").join(&self.range)).ok();
-        let through_path = || target_file::locate_in(self.root.as_ref()?, &self.key.path).ok();
+        let through_path = || target_file::locate_in(&self.root.as_ref()?.fd, &self.key.path).ok();
         let as_program = || target_file::locate(&directory.join("exe")).ok();
         let open = |located: OwnedFd| TargetFile::open(located).ok();
         let has_inode = |file: &TargetFile| file.status.version.inode as u32 == self.key.inode as u32;

@@ -11,6 +11,7 @@ mod image;
 use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub use cgroups::{CgroupNames, container_id};
 pub use elf::{Elf, Extent};
@@ -18,7 +19,7 @@ use files::Source;
 pub use files::{Binary, Files, Root, VDSO};
 use image::{Image, Mapping};
 
-use crate::procfs::System;
+use crate::procfs::{MapsLine, System};
 use crate::sys::clock;
 use crate::sys::errand::{self, Subject};
 pub use crate::sys::perf::{Change, Mapped};
@@ -42,7 +43,7 @@ struct Program {
     since_ns: u64,
     /// Records lost after this moment may have been about it.
     complete_at_ns: u64,
-    root: Option<Rc<Root>>,
+    root: Option<Arc<Root>>,
     image: Image<Backing>,
 }
 
@@ -199,17 +200,25 @@ impl Processes {
         lineage.exited_ns = lineage.exited_ns.or(lines.is_empty().then_some(now_ns));
         lineage.is_over = false;
         for line in lines {
-            let (start, end, file_offset, inode, path) =
-                (line.start, line.end, line.file_offset, line.inode, line.path);
-            let device = rustix::fs::makedev(line.device.0, line.device.1);
-            let mapped = Mapped { start, end, file_offset, device, inode, path };
-            program.image.map(backed(&mut self.files, program.root.as_ref(), mapped, 0, now_ns));
+            program.image.map(backed(&mut self.files, program.root.as_ref(), mapped(line), 0, now_ns));
         }
         lineage.programs.push(program);
     }
 }
 
-fn backed(files: &mut Files, root: Option<&Rc<Root>>, mapped: Mapped, since_ns: u64, seen_ns: u64) -> Mapping<Backing> {
+/// A mapping from `/proc`, as the side band would have reported it.
+pub fn mapped(line: MapsLine) -> Mapped {
+    let MapsLine { start, end, file_offset, device: (major, minor), inode, path } = line;
+    Mapped { start, end, file_offset, device: rustix::fs::makedev(major, minor), inode, path }
+}
+
+fn backed(
+    files: &mut Files,
+    root: Option<&Arc<Root>>,
+    mapped: Mapped,
+    since_ns: u64,
+    seen_ns: u64,
+) -> Mapping<Backing> {
     let Mapped { start, end, mut file_offset, device, inode, path } = mapped;
     // A 32-bit process has another vDSO than memprof's own.
     let source = if inode == 0 && path == Path::new(VDSO) && start > u32::MAX.into() {

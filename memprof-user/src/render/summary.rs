@@ -34,10 +34,14 @@ fn hottest(recording: &Recording) -> String {
         let kernel = if row.kind == Kind::Kernel { " [kernel]" } else { "" };
         vec![percent(row.own.value, all), percent(row.total.value, all), clipped(row.name, NAME_WIDTH) + kernel]
     };
-    let head = ["self", "total", &format!("hottest functions by {}", recording.events[event as usize].name)]
-        .map(str::to_owned)
-        .to_vec();
-    let functions = top::functions(recording, event);
+    let head = [
+        "self",
+        "total",
+        &format!("hottest functions by {}, with what is inlined in them", recording.events[event as usize].name),
+    ]
+    .map(str::to_owned)
+    .to_vec();
+    let functions = top::functions(recording, event, false);
     let rows: Vec<_> =
         [head].into_iter().chain(functions.iter().filter(|row| row.own.value > 0).take(HOTTEST).map(row)).collect();
     if rows.len() > 1 { table(&rows, &[2]) } else { String::new() }

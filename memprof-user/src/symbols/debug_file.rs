@@ -10,7 +10,7 @@ use blazesym::helper::read_elf_build_id_from_mmap;
 use object::Object;
 
 use super::{Request, build_id_path};
-use crate::sys::target_file::{TargetFile, locate, locate_in, shared_path};
+use crate::sys::target_file::{TargetFile, locate, locate_in, own_path};
 
 pub const DEBUG_DIRECTORY: &str = "/usr/lib/debug";
 
@@ -62,7 +62,7 @@ pub fn file_has_usable_dwarf(file: &File) -> bool {
 }
 
 pub fn mapped(file: &File) -> blazesym::Result<Mmap> {
-    Mmap::builder().open(shared_path(file))
+    Mmap::builder().open(own_path(file))
 }
 
 fn is_plain_name(name: &[u8]) -> bool {

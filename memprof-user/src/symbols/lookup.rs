@@ -12,7 +12,7 @@ use super::debuginfod::Client;
 use super::exports::Exports;
 use super::{Address, Name, Names, Request, debug_file, plt};
 use crate::process::VDSO;
-use crate::sys::target_file::shared_path;
+use crate::sys::target_file::own_path;
 
 /// Longer names are cut. Demangled templates can run to megabytes.
 const MAX_NAME_CHARS: usize = 4096;
@@ -64,7 +64,7 @@ pub fn names(request: &Request, servers: &mut Client) -> Result<Names> {
 }
 
 fn source(file: &File, debug_syms: bool) -> Source<'static> {
-    Source::Elf(Elf { debug_syms, ..Elf::new(shared_path(file)) })
+    Source::Elf(Elf { debug_syms, ..Elf::new(own_path(file)) })
 }
 
 /// A symbol without a size reaches to the next one, which may be many nameless functions away.

@@ -2,7 +2,7 @@
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{ClockId, clock_getres, clock_gettime};
 
 fn read(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
@@ -21,6 +21,11 @@ pub fn boot_ns() -> u64 {
 
 pub fn unix_ns() -> u64 {
     read(ClockId::Realtime)
+}
+
+/// The kernel's `HZ`.
+pub fn ticks_per_second() -> u64 {
+    1_000_000_000 / (clock_getres(ClockId::MonotonicCoarse).tv_nsec as u64).clamp(1_000_000, 10_000_000)
 }
 
 /// The wall-clock time of a recent moment on the monotonic clock.

@@ -15,7 +15,7 @@ use rustix::fs::{Mode, OFlags};
 use tempfile::NamedTempFile;
 
 use super::privileges::Invoker;
-use super::target_file::shared_path;
+use super::target_file::own_path;
 
 /// A recording shows what every profiled process was doing.
 pub const PRIVATE: u32 = 0o600;
@@ -59,7 +59,7 @@ impl Directory {
 
     /// A path to an entry that does not depend on the directory's own name.
     pub fn entry(&self, name: impl AsRef<OsStr>) -> PathBuf {
-        shared_path(&self.fd).join(name.as_ref())
+        own_path(&self.fd).join(name.as_ref())
     }
 
     pub fn write(&self, name: impl AsRef<OsStr>, mode: u32, bytes: &[u8]) -> Result<()> {
@@ -82,7 +82,7 @@ impl Directory {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             Ok(File::from(rustix::fs::open(path, flags, Mode::from_raw_mode(mode))?))
         };
-        let file = tempfile::Builder::new().prefix(".memprof-").make_in(shared_path(&self.fd), create)?;
+        let file = tempfile::Builder::new().prefix(".memprof-").make_in(own_path(&self.fd), create)?;
         hand_over(file.as_file());
         Ok(file)
     }

@@ -69,7 +69,12 @@ pub fn locate_in(root: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     Ok(attempt().or_else(|error| if error == rustix::io::Errno::AGAIN { attempt() } else { Err(error) })?)
 }
 
-/// The path under which memprof's own processes can open one of this process's descriptors.
+/// The path under which this process can open one of its descriptors again.
+pub fn own_path(fd: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// The same for its children, where `/proc` is that of their PID namespace.
 pub fn shared_path(fd: &impl AsFd) -> PathBuf {
     format!("/proc/{}/fd/{}", std::process::id(), fd.as_fd().as_raw_fd()).into()
 }
@@ -89,7 +94,7 @@ impl TargetFile {
             return Err(io::Error::other("not a regular file"));
         }
         // Without NONBLOCK, a lease on the file would make this wait.
-        let file = fs::open(shared_path(&located), OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+        let file = fs::open(own_path(&located), OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
         Ok(Self { status: status(&file)?, file_system: fs::fstatfs(&file)?.f_type as u32, file: Some(file.into()) })
     }
 

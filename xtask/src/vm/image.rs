@@ -62,13 +62,17 @@ impl Guest<'_> {
             cmd!(shell, "cp -rL {from} {to}").quiet().run()?;
         }
         let (cpi, filter) = (self.cpi.unwrap_or(0), self.filter);
+        let show = if self.cpi.is_some() { "--nocapture" } else { "" };
         let runs: String = suites
             .iter()
-            .map(|suite| format!("/tests/{suite} --test-threads=1 --color never {filter} || failed=1\n"))
+            .map(|suite| format!("/tests/{suite} --test-threads=1 --color never {show} {filter} || failed=1\n"))
             .collect();
         shell.write_file(root.join("init"), INIT)?;
-        let script =
-            format!("{MOUNTS}export TRUE_CPI={cpi}\nuname -mr\n{runs}[ $failed ] || echo '{PASSED}'\npoweroff -f\n");
+        // Unless its clock goes by instructions, an emulated CPU misses timers whenever the host is busy.
+        let slack = if self.cpi.is_some() { 1 } else { 4 };
+        let script = format!(
+            "{MOUNTS}export TRUE_CPI={cpi} TIMING_SLACK={slack}\nuname -mr\n{runs}[ $failed ] || echo '{PASSED}'\npoweroff -f\n"
+        );
         shell.write_file(root.join("tests/run"), script)?;
 
         let _inside = shell.push_dir(&root);

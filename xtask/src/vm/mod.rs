@@ -14,7 +14,7 @@ use crate::{build, tools};
 
 /// What the guest prints last if every suite passed.
 const PASSED: &str = "memprof-vm: passed";
-const TIME_LIMIT: &str = "20m";
+const TIME_LIMIT: &str = "10m";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Machine {

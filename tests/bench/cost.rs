@@ -1,0 +1,110 @@
+//! What profiling costs the profiler, and the profiled.
+
+use std::time::{Duration, Instant};
+
+use memprof_tests::Sandbox;
+
+use crate::measure::{Cost, header, interleaved, median, ratio, row};
+use crate::stacks::SQLITE;
+
+/// From attaching to a finished CPU flame graph: each one's name, its script and the data that it writes. samply draws no graph.
+const PROFILERS: [(&str, &str, &str); 3] = [
+    ("memprof", "memprof profile -e cpu -F 997 -d 10s -p $1", "memprof-report/recording.memprof"),
+    (
+        "perf and inferno",
+        "perf record -q -e cpu-clock -F 997 --call-graph dwarf -p $1 -- sleep 10
+         perf script --no-inline | inferno-collapse-perf | inferno-flamegraph > perf.svg",
+        "perf.data",
+    ),
+    (
+        "samply",
+        "timeout --preserve-status -s INT 10 samply record --save-only --unstable-presymbolicate -r 997 -o samply.json.gz -p $1",
+        "samply.json.gz",
+    ),
+];
+
+pub fn attach() {
+    header(&["target", "profiler", "CPU", "peak memory", "data", "memprof's CPU over it", "memprof's memory over it"]);
+    let rustc = "awk 'BEGIN { for (i = 0; i < 4000; i++) print \"pub fn f\" i \"(v: &mut Vec<[u8; \" i + 1 \"]>) { v.sort(); v.dedup() }\" }' > big.rs
+                 exec $(rustc --print sysroot)/bin/rustc -O -C codegen-units=1 --crate-type lib big.rs";
+    let sqlite = SQLITE.to_owned() + &r#" "DROP TABLE items" ".read $SOURCES/queries.sql""#.repeat(20);
+    for (target, script) in [
+        ("python3", "exec /usr/bin/python3 $SOURCES/records.py 1000"),
+        ("sqlite3", &format!("exec {sqlite} > out")),
+        ("rustc", rustc),
+    ] {
+        let sandbox = Sandbox::default();
+        let results = interleaved(3, PROFILERS.len(), |profiler| {
+            let workload = sandbox.start(script);
+            std::thread::sleep(Duration::from_millis(500));
+            let (_, script, data) = PROFILERS[profiler];
+            sandbox.write("profiler", script);
+            let cost = Cost::from(&sandbox.run(&format!("lifecycle repeat 1 sh -e profiler {}", workload.pid())));
+            // memprof's two processes are at their peaks together.
+            let own = (profiler == 0).then(|| {
+                sandbox.json("memprof info memprof-report --json")["run"]["cost"]["peak_rss_bytes"].as_f64().unwrap()
+                    / 1e6
+            });
+            [
+                cost.cpu_seconds,
+                cost.peak_megabytes.max(own.unwrap_or(0.0)),
+                sandbox.path(data).metadata().unwrap().len() as f64 / 1e6,
+            ]
+        });
+        let column =
+            |profiler: usize, index: usize| results[profiler].iter().map(|result| result[index]).collect::<Vec<_>>();
+        for (profiler, (name, ..)) in PROFILERS.iter().enumerate() {
+            let [cpu, memory, data] = [0, 1, 2].map(|index| median(column(profiler, index)));
+            let [over_cpu, over_memory] = [0, 1].map(|index| {
+                if profiler == 0 { String::new() } else { ratio(&column(0, index), &column(profiler, index)) }
+            });
+            row(&[
+                target.to_owned(),
+                name.to_string(),
+                format!("{cpu:.3} s"),
+                format!("{memory:.0} MB"),
+                format!("{data:.2} MB"),
+                over_cpu,
+                over_memory,
+            ]);
+        }
+    }
+}
+
+pub fn start() {
+    header(&["profiling `true`, to the finished graph", "wall time", "memprof over it"]);
+    let scripts = [
+        ("memprof", "memprof profile -- true"),
+        (
+            "perf and inferno",
+            "perf record -q -e cpu-clock -F 9999 --call-graph dwarf -- true; perf script | inferno-collapse-perf | inferno-flamegraph > perf.svg",
+        ),
+        ("samply", "samply record --save-only --unstable-presymbolicate -- true"),
+    ];
+    let sandbox = Sandbox::default();
+    let times = interleaved(15, scripts.len(), |profiler| {
+        let started = Instant::now();
+        sandbox.try_run(scripts[profiler].1);
+        started.elapsed().as_secs_f64()
+    });
+    for (profiler, (name, _)) in scripts.iter().enumerate() {
+        let over = if profiler == 0 { String::new() } else { ratio(&times[0], &times[profiler]) };
+        row(&[name.to_string(), format!("{:.0} ms", 1e3 * median(times[profiler].clone())), over]);
+    }
+}
+
+/// Each workload times itself, without and under memprof.
+pub fn slowdown() {
+    header(&["workload", "under", "alone", "slowdown"]);
+    let sandbox = Sandbox::default();
+    for (name, workload, under) in [
+        ("a million page faults and frees", "pages loop", "memprof record --"),
+        ("a million page faults and frees", "pages loop", "memprof record -e cpu --"),
+        ("100,000 context switches", "taskset 1 waiting ping-pong 50000", "memprof record -e +off-cpu --"),
+    ] {
+        let times =
+            interleaved(11, 2, |side| sandbox.run(&format!("{} {workload}", ["", under][side])).fact("seconds"));
+        let alone = format!("{:.3} s", median(times[0].clone()));
+        row(&[name.to_owned(), format!("`{}`", under.trim_end_matches(" --")), alone, ratio(&times[1], &times[0])]);
+    }
+}

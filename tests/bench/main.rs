@@ -1,0 +1,29 @@
+//! The measurements behind `cargo xtask bench`. Each prints a Markdown table.
+
+mod cost;
+mod measure;
+mod perf;
+mod stacks;
+
+const BENCHMARKS: &[(&str, fn())] = &[
+    ("stacks", stacks::whole),
+    ("leaves", stacks::leaves),
+    ("attach", cost::attach),
+    ("start", cost::start),
+    ("slowdown", cost::slowdown),
+];
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let names: Vec<_> = BENCHMARKS.iter().map(|&(name, _)| name).collect();
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("there is no benchmark `{unknown}`; choose among {}", names.join(", "));
+        std::process::exit(2);
+    }
+    for (name, run) in
+        BENCHMARKS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|other| other == name))
+    {
+        println!("\n## {name}\n");
+        run();
+    }
+}

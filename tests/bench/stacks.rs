@@ -1,0 +1,110 @@
+//! How whole the stacks are, and how right the numbers, beside perf.
+
+use std::collections::HashMap;
+
+use memprof_tests::{SECOND, Sandbox};
+
+use crate::measure::{header, row};
+use crate::perf::{self, Functions};
+
+const HZ: f64 = 499.0;
+
+pub const SQLITE: &str = r#"/usr/bin/sqlite3 :memory: ".read $SOURCES/queries.sql""#;
+pub const C_FILES: &str = r##"for i in $(seq 300); do
+    printf '#include <stdio.h>\nint f%s(int n) { for (int i = 0; i < n; i++) printf("%%d", i * %s); return n; }\n' $i $i > $i.c
+done"##;
+pub const MAKE: &str = "make -s -B -j2 CFLAGS=-O2 $(seq -f %g.o 300)";
+const REDIS: &str = "redis-server --port 0 --unixsocket socket --save '' > log & sleep 0.5
+    redis-benchmark -q -s socket -n 400000 -t set,get,lpush,zadd -r 100000 > log; redis-cli -s socket shutdown; wait";
+const XZ: &str = "xz -T2 -c -k --block-size=2MiB $(g++ -print-prog-name=cc1plus) > packed";
+
+/// Each workload's name, what prepares it, and its script.
+const WORKLOADS: [(&str, &str, &str); 8] = [
+    ("sqlite3", "", SQLITE),
+    ("python3", "", "/usr/bin/python3 $SOURCES/records.py 15"),
+    (
+        "g++",
+        r#"printf '#include <regex>\nint main() { return std::regex_match("a", std::regex("a+")); }' > r.cc"#,
+        "g++ -O2 r.cc",
+    ),
+    ("make -j2, 300 C files", C_FILES, MAKE),
+    (
+        "cargo build",
+        "",
+        "cargo build -q --manifest-path $SOURCES/../../Cargo.toml -p memprof-common --target-dir out; rm -r out",
+    ),
+    ("redis-server and redis-benchmark", "", REDIS),
+    ("xz -T2", "", XZ),
+    ("a shell loop of 2,000 commands", "", "for i in $(seq 2000); do /bin/true; done"),
+];
+
+fn prepared(setup: &str, script: &str) -> Sandbox {
+    let sandbox = Sandbox::default();
+    sandbox.run(setup);
+    sandbox.write("job", script);
+    sandbox
+}
+
+pub fn whole() {
+    header(&["workload", "memprof: whole", "memprof: total over charged", "perf: whole", "perf: total over charged"]);
+    for (name, setup, script) in WORKLOADS {
+        let sandbox = prepared(setup, script);
+        let charged = sandbox.run("memprof record -- lifecycle repeat 1 bash -e job").fact("cpu");
+        let cpu = sandbox.folded("");
+        let perf_charged = sandbox
+            .run(&format!("perf record -q -e cpu-clock -F {HZ} --call-graph dwarf -- lifecycle repeat 1 bash -e job"))
+            .fact("cpu");
+        let samples = perf::samples(&sandbox, "");
+        let perf_whole = samples.iter().filter(|frames| perf::is_whole(frames)).count() as f64 / samples.len() as f64;
+        let shares =
+            [cpu.whole_share(), cpu.total() / SECOND / charged, perf_whole, samples.len() as f64 / HZ / perf_charged];
+        row(&[name.to_owned()]
+            .into_iter()
+            .chain(shares.map(|share| format!("{:.2}%", 100.0 * share)))
+            .collect::<Vec<_>>());
+    }
+}
+
+/// Both sample the same run, so that only the profilers differ.
+pub fn leaves() {
+    header(&["workload", "samples", "perf's 20 hottest leaves cover", "largest difference", "at"]);
+    for (name, script) in
+        [("sqlite3", &format!("for i in 1 2 3 4; do {SQLITE}; done")[..]), ("redis-server", REDIS), ("xz -T2", XZ)]
+    {
+        let sandbox = prepared("", script);
+        let program = name.split(' ').next().unwrap();
+        let cpu =
+            sandbox.record("-e cpu -F 997 -- perf record -q -e cpu-clock -F 1009 -g -- bash -e job").with(program);
+        let mut ours = HashMap::<&str, f64>::new();
+        for (frames, value) in &cpu.0 {
+            *ours.entry(frames.iter().rfind(|frame| !frame.ends_with("_[i]")).unwrap()).or_default() +=
+                value / cpu.total();
+        }
+        let samples = perf::samples(&sandbox, &format!("--comms {program}"));
+        let (mut files, mut theirs) = (HashMap::new(), HashMap::<Vec<String>, f64>::new());
+        for leaf in samples.iter().filter_map(|frames| frames.first()) {
+            let functions = files.entry(&leaf.file).or_insert_with(|| Functions::read(&sandbox, &leaf.file));
+            *theirs.entry(functions.aliases(leaf)).or_default() += 1.0 / samples.len() as f64;
+        }
+        let mut hottest: Vec<_> = theirs.into_iter().filter(|(aliases, _)| !aliases.is_empty()).collect();
+        hottest.sort_by(|a, b| b.1.total_cmp(&a.1));
+        hottest.truncate(20);
+        let difference = |(aliases, share): &(Vec<String>, f64)| {
+            let ours: f64 = ours
+                .iter()
+                .filter(|(name, _)| aliases.iter().any(|alias| alias == *name))
+                .map(|(_, share)| share)
+                .sum();
+            ((ours - share).abs(), aliases[0].clone())
+        };
+        let (largest, at) = hottest.iter().map(difference).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+        let covered: f64 = hottest.iter().map(|(_, share)| share).sum();
+        row(&[
+            name.to_owned(),
+            samples.len().to_string(),
+            format!("{:.0}%", 100.0 * covered),
+            format!("{:.2} points", 100.0 * largest),
+            at,
+        ]);
+    }
+}
