@@ -21,6 +21,7 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("libraries", "libraries", ""),
     ("libfirst.so", "plugin", "-shared -fPIC -DNAME=first_work"),
     ("libother.so", "plugin", "-shared -fPIC -DNAME=other_work"),
+    ("own-jit", "own_jit", ""),
     ("waiting", "waiting", ""),
     ("as-nobody", "as_nobody", ""),
 ];

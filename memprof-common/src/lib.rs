@@ -5,11 +5,20 @@
 mod byte_sampler;
 mod loss;
 mod records;
+mod script;
 mod settings;
 mod state;
 
 pub use byte_sampler::*;
 pub use loss::*;
 pub use records::*;
+pub use script::*;
 pub use settings::*;
 pub use state::*;
+
+/// One step of a quick hash.
+#[inline(always)]
+pub fn mix(hash: u64, word: u64) -> u64 {
+    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ (product >> 32)
+}

@@ -35,7 +35,7 @@ losses! {
     NoUnwindData "no-unwind-data" "incomplete: code with neither unwind tables nor frame pointers",
     BadUnwindData "bad-unwind-data" "incomplete: the unwind tables are wrong",
     UnknownCode "unknown-code" "incomplete: an address outside every known mapping",
-    ChainEnded "chain-ended" "incomplete: the frame pointers stop short of the root",
+    ChainEnded "chain-ended" "incomplete: some code on the stack keeps no frame pointer",
 }
 
 impl Loss {

@@ -8,6 +8,8 @@ pub mod kind {
     pub const SAMPLE: u32 = 1;
     pub const THREAD_END: u32 = 2;
     pub const WOKE: u32 = 3;
+    pub const SCRIPT_STACK: u32 = 4;
+    pub const CODE: u32 = 5;
 }
 
 /// What a thread was doing when it was sampled, as far as its stack is concerned.
@@ -67,6 +69,7 @@ pub struct Sample {
     /// The address of the first byte of the live stack's first page.
     pub stack_base: u64,
     pub stack_top: u64,
+    pub thread_pointer: u64,
     /// One bit for each copied page that could not be read.
     pub unread_pages: u64,
     pub live_pages: u16,
@@ -121,7 +124,7 @@ pub struct Woke {
     pub value: u64,
 }
 
-const _: () = assert!(size_of::<Sample>() == 2464);
+const _: () = assert!(size_of::<Sample>() == 2472);
 const _: () = assert!(size_of::<ThreadEnd>() == 48 + size_of::<Process>());
 const _: () = assert!(size_of::<Woke>() == 32);
 const _: () = assert!(MAX_STACK_PAGES <= u64::BITS as usize);

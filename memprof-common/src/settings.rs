@@ -90,6 +90,9 @@ pub struct Layout {
     pub regs_size: u32,
     pub regs_sp: u32,
     pub regs_ip: u32,
+    pub regs_fp: u32,
+    /// The bytes of one entry of the table of all pages, `struct page`.
+    pub page_struct_size: u32,
     /// The bytes below the stack pointer that a function may use.
     pub red_zone: u32,
 }

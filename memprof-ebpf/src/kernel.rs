@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::bindings::task_struct;
 use aya_ebpf::helpers::generated as helper;
-use memprof_common::{Dice, Settings};
+use memprof_common::{Dice, Memory, Settings};
 
 #[unsafe(no_mangle)]
 // SAFETY: `Settings` is plain integers.
@@ -61,6 +61,17 @@ pub fn read_user<T>(place: &mut T, address: u64) -> u64 {
     let result = unsafe { helper::bpf_probe_read_user((&raw mut *place).cast(), size_of::<T>() as u32, address as _) };
     // The sign bit, since a branch would double the paths that the verifier has to follow.
     result as u64 >> 63
+}
+
+/// The current process's memory.
+pub struct UserMemory;
+
+impl Memory for UserMemory {
+    #[inline(always)]
+    fn read(&self, place: &mut [u8], address: u64) {
+        // SAFETY: the helper writes exactly the bytes of `place`.
+        unsafe { helper::bpf_probe_read_user(place.as_mut_ptr().cast(), place.len() as u32, address as _) };
+    }
 }
 
 #[inline(always)]

@@ -12,6 +12,7 @@
 mod filter;
 mod kernel;
 mod maps;
+mod script;
 mod stack;
 
 mod kernel_name;

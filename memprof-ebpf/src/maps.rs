@@ -6,7 +6,7 @@ use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEU
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
-use memprof_common::{Block, Count, Loss, Process, signal, slot};
+use memprof_common::{Block, Count, Loss, Process, Runtime, signal, slot};
 
 use crate::kernel::{add, setting};
 
@@ -17,6 +17,13 @@ pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(1, 0);
 /// The target's threads that have blocked, by their ids in the initial PID namespace.
 #[map]
 pub static BLOCKS: HashMap<u32, Block> = HashMap::with_max_entries(1, 0);
+
+/// The processes that run Python or Go, by their ids in memprof's PID namespace. User space enters them.
+#[map]
+pub static RUNTIMES: HashMap<u32, Runtime> = HashMap::with_max_entries(4096, 0);
+
+/// How many programs take stacks. Each has its own scratch space, since one can interrupt another.
+pub const PROGRAMS: u32 = 5;
 
 #[map]
 pub static SIGNALS: Array<u64> = Array::with_max_entries(signal::COUNT, 0);
@@ -109,10 +116,14 @@ impl Ring {
 }
 
 /// Sends a record, and says whether there was room.
-#[inline(never)]
+#[inline(always)]
 pub fn send<T>(record: &T) -> bool {
+    send_bytes((&raw const *record).cast(), size_of::<T>())
+}
+
+#[inline(never)]
+pub fn send_bytes(data: *const c_void, size: usize) -> bool {
     let ring = ring();
-    let data = (&raw const *record).cast_mut().cast();
-    // SAFETY: the helper reads exactly the bytes of `record`.
-    unsafe { helper::bpf_ringbuf_output(ring.0, data, size_of::<T>() as u64, ring.wake_flags()) == 0 }
+    // SAFETY: the helper only reads, and the verifier checks that the bytes are there.
+    unsafe { helper::bpf_ringbuf_output(ring.0, data.cast_mut(), size as u64, ring.wake_flags()) == 0 }
 }

@@ -12,7 +12,7 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::RawTracePointContext;
-use memprof_common::{Block, Dice, FETCH_BLOCK_NS, Loss, Sample, Woke, kind, signal, slot};
+use memprof_common::{Block, Dice, FETCH_BLOCK_NS, Loss, Sample, Woke, kind, mix, signal, slot};
 
 use crate::filter;
 use crate::kernel::{KernelDice, Task, TypedTask, now_ns, read, setting};
@@ -85,7 +85,7 @@ fn begin_block(ctx: &RawTracePointContext) -> Option<()> {
     let registers = TypedTask::current().user_registers();
     let place =
         read::<u64>(registers, setting!(layout.regs_sp)) ^ read::<u64>(registers, setting!(layout.regs_ip)) << 20;
-    let at_site = recent((place.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SITE_BITS)) as u32, now)?;
+    let at_site = recent((mix(0, place) >> (64 - SITE_BITS)) as u32, now)?;
     let taken = recent(TAKEN, now)?;
     let one_in = (1 + *at_site / FREE_PER_SITE) << (*taken / FREE_PER_CPU * 2).min(12);
     *at_site += 1;

@@ -8,7 +8,7 @@ use memprof_common::{Loss, Process, ThreadEnd, kind, scope, signal, slot, stage}
 
 use crate::filter;
 use crate::kernel::{Task, add, now_ns, setting};
-use crate::maps::{BLOCKS, Entry, PROCESSES, SIGNALS, count_loss, send};
+use crate::maps::{BLOCKS, Entry, PROCESSES, RUNTIMES, SIGNALS, count_loss, send};
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn process_fork(ctx: RawTracePointContext) -> u32 {
@@ -39,6 +39,7 @@ fn process_exec(_ctx: RawTracePointContext) -> u32 {
             add(generation, 1);
         }
         (process.active, process.name) = (1, task.name());
+        let _ = RUNTIMES.remove(process.pid);
     }
     0
 }

@@ -8,13 +8,14 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, PerCpuArray};
 use memprof_common::{
     COUNT_PERIOD_NS, Count, Loss, MAX_CHAIN, MAX_STACK_PAGES, OTHER_STACK_PAGES, Process, REGISTER_WORDS, STACK_PAGE,
-    Sample, context, kind, signal, slot, user_stack,
+    Sample, context, kind, language, mix, signal, slot, user_stack,
 };
 
-use crate::kernel::{TypedTask, add, load, read, read_user, setting};
-use crate::maps::{Entry, Ring, SIGNALS, count_loss, ring, send};
+use crate::kernel::{Task, TypedTask, add, load, read, read_user, setting};
+use crate::maps::{Entry, PROGRAMS, RUNTIMES, Ring, SIGNALS, count_loss, ring, send};
+use crate::script;
 
-/// Each program has its own scratch space, since one can interrupt another.
+/// The programs that take stacks.
 #[derive(Clone, Copy)]
 pub enum Program {
     Sample,
@@ -27,11 +28,12 @@ pub enum Program {
 #[repr(C)]
 pub struct Scratch {
     pub sample: Sample,
-    busy: u64,
+    /// One more than the number of the program that is using it, or 0.
+    busy: u32,
 }
 
 #[map]
-static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(Program::Sweep as u32 + 1, 0);
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(PROGRAMS, 0);
 
 /// Repeats of the stacks that were walked on frame pointers. Each stack's first sample is in a ring.
 #[map]
@@ -51,7 +53,7 @@ impl Scratch {
             count_loss(Loss::Reentered, slot, value);
             return None;
         }
-        scratch.busy = 1;
+        scratch.busy = program as u32 + 1;
         let sample = &mut scratch.sample;
         (sample.kind, sample.slot, sample.value, sample.time_ns) = (kind::SAMPLE, slot, value, time_ns);
         (sample.enabled_ns, sample.running_ns, sample.count_key, sample.cgroup_id) = (0, 0, 0, 0);
@@ -75,7 +77,7 @@ impl Scratch {
         if setting!(kernel_stack) != 0 {
             sample.kernel_len = call_chain(ctx, &mut sample.kernel, 0);
         }
-        let sent = send_user_stack(ctx, sample);
+        let sent = send_user_stack(ctx, sample, self.busy - 1);
         if !sent {
             count_loss(Loss::RingFull, sample.slot, sample.value);
         }
@@ -110,6 +112,7 @@ pub fn describe(sample: &mut Sample, typed: TypedTask, process: &Process) {
         // glibc and musl put a thread's control block just above its stack.
         let thread_top: u64 = task.field(setting!(layout.task_thread_pointer));
         let main_top = read::<u64>(mm, setting!(layout.mm_start_stack)) + ABOVE_TOP;
+        sample.thread_pointer = thread_top;
         let in_reach = |top: u64| top >= sp && top - sample.stack_base < MAX_STACK_PAGES as u64 * PAGE;
         let (context, top) = if in_reach(main_top) {
             (context::MAIN_STACK, main_top)
@@ -144,20 +147,47 @@ fn frame_count(bytes_or_error: i64) -> u16 {
 }
 
 #[inline(never)]
-fn send_user_stack(ctx: *mut c_void, sample: &mut Sample) -> bool {
+fn send_user_stack(ctx: *mut c_void, sample: &mut Sample, program: u32) -> bool {
     if load(&sample.context) > context::OTHER_STACK {
         return send(sample);
     }
-    if setting!(user_stack) == user_stack::FRAME_POINTERS {
-        sample.context = context::FRAME_POINTERS;
+    let runtime = if setting!(user_stack) == user_stack::COPY {
+        RUNTIMES.entry(sample.pid).map(|runtime| &*runtime)
+    } else {
+        None
+    };
+    let go = runtime.filter(|runtime| runtime.language == language::GO).map(|runtime| &runtime.go);
+    let is_chained = setting!(user_stack) == user_stack::FRAME_POINTERS
+        || go.is_some_and(|go| (go.text_start..go.text_end).contains(&user_register(setting!(layout.regs_ip))));
+    if is_chained || go.is_some() || sample.context == context::OTHER_STACK {
         sample.chain_len = call_chain(ctx, &mut sample.chain, BPF_F_USER_STACK);
+    }
+    if let Some(go) = go.filter(|go| go.callback_end != 0) {
+        script::chain_over_callbacks(program, sample, go, user_register(setting!(layout.regs_fp)));
+    }
+    if is_chained {
+        sample.context = context::FRAME_POINTERS;
         note_leaf_callers(sample);
         // A block's length is not known yet, so there is nothing to count.
         return if sample.slot == slot::OFF_CPU { send(sample) } else { count(sample) };
     }
-    if sample.context == context::OTHER_STACK {
-        sample.chain_len = call_chain(ctx, &mut sample.chain, BPF_F_USER_STACK);
-    }
+    let has_room = match runtime {
+        Some(runtime) if runtime.language == language::PYTHON => {
+            script::send_python_frames(program, sample, &runtime.python)
+        }
+        Some(runtime) if runtime.go.g_offset != 0 => script::send_goroutine_frames(program, sample, &runtime.go),
+        _ => true,
+    };
+    has_room && copy_live_pages(sample)
+}
+
+#[inline(always)]
+fn user_register(offset: u32) -> u64 {
+    read(TypedTask::current().user_registers(), offset)
+}
+
+#[inline(never)]
+fn copy_live_pages(sample: &mut Sample) -> bool {
     // A reservation needs a constant size.
     match load(&sample.live_pages) {
         0..=2 => copy::<2>(sample),
@@ -203,9 +233,8 @@ fn note_leaf_callers(sample: &mut Sample) {
     if setting!(may_read_user) == 0 {
         return;
     }
-    let task = TypedTask::current();
-    read_user(&mut sample.leaf_callers, read(task.user_registers(), setting!(layout.regs_sp)));
-    let mm = task.untyped().mm();
+    read_user(&mut sample.leaf_callers, user_register(setting!(layout.regs_sp)));
+    let mm = Task::current().mm();
     let code = read(mm, setting!(layout.mm_start_code))..read(mm, setting!(layout.mm_end_code));
     for word in &mut sample.leaf_callers {
         if !code.contains(word) {
@@ -263,10 +292,4 @@ fn mix_chain(mut hash: u64, frames: &[u64; MAX_CHAIN], len: u16) -> u64 {
         hash = mix(hash, frame);
     }
     hash
-}
-
-#[inline(always)]
-fn mix(hash: u64, word: u64) -> u64 {
-    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ (product >> 32)
 }

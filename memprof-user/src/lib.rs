@@ -3,7 +3,7 @@
 //! Data flows one way:
 //!
 //! ```text
-//! kernel -> bpf, procfs -> capture (process, unwind, symbols) -> model -> store -> analysis -> render
+//! kernel -> bpf, procfs -> capture (process, unwind, symbols, runtimes) -> model -> store -> analysis -> render
 //! ```
 
 pub mod analysis;
@@ -14,6 +14,7 @@ pub mod model;
 pub mod process;
 pub mod procfs;
 pub mod render;
+pub mod runtimes;
 pub mod store;
 pub mod symbols;
 #[expect(unsafe_code, reason = "the one gateway to system calls that no crate wraps")]

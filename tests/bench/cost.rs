@@ -108,3 +108,40 @@ pub fn slowdown() {
         row(&[name.to_owned(), format!("`{}`", under.trim_end_matches(" --")), alone, ratio(&times[1], &times[0])]);
     }
 }
+
+/// memprof's CPU time for two seconds of a steady run, over the samples of that time.
+pub fn sample() {
+    header(&["stack", "frames", "in BPF", "in user space", "together, over the native stack's"]);
+    const HZ: f64 = 10_000.0;
+    let sandbox = Sandbox::default();
+    sandbox.write("deep.py", "def down(n):\n    while n == 0:\n        pass\n    down(n - 1)\ndown(28)\n");
+    sandbox.write(
+        "measure",
+        "bpf() { bpftool prog show name sample | awk '/run_time_ns/ { for (i = 1; i < NF; i++) if ($i == \"run_time_ns\") print $(i + 1) }' | tail -1; }
+         own() { cat /proc/$1/task/*/schedstat | awk '{ sum += $1 } END { printf \"%.0f\", sum }'; }
+         was=$(sysctl -n kernel.bpf_stats_enabled); trap \"sysctl -qw kernel.bpf_stats_enabled=$was\" EXIT
+         sysctl -qw kernel.bpf_stats_enabled=1
+         sleep 0.5; b=$(bpf); o=$(own $1); t=$(own $2); sleep 2
+         echo bpf $(( $(bpf) - b )); echo own $(( $(own $1) - o )); echo target $(( $(own $2) - t ))",
+    );
+    let workloads = [("native", "exec stacks recursion 25 600"), ("Python", "exec /usr/bin/python3 deep.py")];
+    let results = interleaved(5, 2, |index| {
+        let workload = sandbox.start(workloads[index].1);
+        let memprof =
+            sandbox.start_sampling(&format!("sleep 0.2; exec memprof record -e cpu -F {HZ} -p {}", workload.pid()));
+        let output = sandbox.run(&format!("sh measure {} {}", memprof.pid(), workload.pid()));
+        memprof.signal("INT");
+        memprof.wait().succeeded();
+        let samples = output.fact("target") / 1e9 * HZ;
+        let stacks = sandbox.folded("").0;
+        let heaviest = &stacks.iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0;
+        let frames = heaviest.iter().skip(1).filter(|frame| !frame.ends_with("_[i]")).count();
+        [output.fact("bpf") / samples / 1e3, output.fact("own") / samples / 1e3, frames as f64]
+    });
+    let together = |index: usize| results[index].iter().map(|[bpf, own, _]| bpf + own).collect::<Vec<_>>();
+    for (index, (name, _)) in workloads.iter().enumerate() {
+        let [bpf, own, frames] = [0, 1, 2].map(|column| median(results[index].iter().map(|result| result[column])));
+        let total = format!("{:.2} µs, {}", median(together(index)), ratio(&together(index), &together(0)));
+        row(&[name.to_string(), frames.to_string(), format!("{bpf:.2} µs"), format!("{own:.2} µs"), total]);
+    }
+}

@@ -11,6 +11,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("attach", cost::attach),
     ("start", cost::start),
     ("slowdown", cost::slowdown),
+    ("sample", cost::sample),
+    ("py-spy", stacks::python),
 ];
 
 fn main() {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use memprof_tests::{SECOND, Sandbox};
+use memprof_tests::{Folded, SECOND, Sandbox};
 
 use crate::measure::{header, row};
 use crate::perf::{self, Functions};
@@ -107,4 +107,39 @@ pub fn leaves() {
             at,
         ]);
     }
+}
+
+/// py-spy shows only Python frames, so a function's own time takes in the native code that it calls.
+pub fn python() {
+    header(&["workload", "py-spy's 10 hottest functions cover", "largest difference", "at"]);
+    let sandbox = Sandbox::default();
+    let workload = sandbox.start("exec /usr/bin/python3 $SOURCES/records.py 1000");
+    let pid = workload.pid();
+    sandbox.run(&format!(
+        "sleep 1; py-spy record --function --nolineno --nonblocking -r 503 -d 10 -f raw -o spied -p {pid} &
+         memprof record -e cpu -F 499 -d 10s -p {pid}; wait"
+    ));
+    let own_shares = |stacks: Folded, function: fn(&String) -> Option<&str>| {
+        let mut shares = HashMap::<String, f64>::new();
+        for (frames, value) in &stacks.0 {
+            let name = frames.iter().rev().find_map(function).unwrap_or_default();
+            *shares.entry(name.split(" (").next().unwrap().rsplit('.').next().unwrap().to_owned()).or_default() +=
+                value / stacks.total();
+        }
+        shares
+    };
+    let ours = own_shares(sandbox.folded(""), |frame| frame.strip_suffix("_[j]"));
+    let mut hottest: Vec<_> =
+        own_shares(Folded::parse(&sandbox.read("spied")), |frame| Some(frame)).into_iter().collect();
+    hottest.sort_by(|a, b| b.1.total_cmp(&a.1));
+    hottest.truncate(10);
+    let differences = hottest.iter().map(|(name, share)| ((ours.get(name).unwrap_or(&0.0) - share).abs(), name));
+    let (largest, at) = differences.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+    let covered: f64 = hottest.iter().map(|(_, share)| share).sum();
+    row(&[
+        "json, difflib, fractions, textwrap".to_owned(),
+        format!("{:.0}%", 100.0 * covered),
+        format!("{:.2} points", 100.0 * largest),
+        at.clone(),
+    ]);
 }

@@ -2,4 +2,9 @@
 
 mod debian;
 mod debug_files;
+mod go;
+mod java;
+mod perf_maps;
+mod python;
+mod runtimes;
 mod toolchains;

@@ -5,7 +5,8 @@ fn processes_that_live_5_ms_have_whole_stacks_and_their_full_share() {
     let sandbox = Sandbox::default();
     let output = sandbox.run("memprof record -- lifecycle repeat 200 lifecycle brief");
     let cpu = sandbox.folded("");
-    cpu.assert_whole(0.98);
+    // On a CPU that leaves the accessed bit to software, as the emulated arm64 does, a new child's stack cannot be read.
+    cpu.assert_whole(1.0 - memprof_tests::timing(0.02));
     assert_time(cpu.total(), output.fact("cpu"), 0.05);
     assert_time(cpu.value("lifecycle;_start;...;main;brief_work"), 1.05, 0.15);
     assert_eq!(sandbox.processes("lifecycle").len(), 201);

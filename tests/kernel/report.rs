@@ -15,7 +15,7 @@ fn profile_writes_every_graph_and_ends_with_a_summary() {
         .stderr
         .lines()
         .skip_while(|line| !line.contains("hottest"))
-        .skip(1)
+        .skip(2)
         .take_while(|line| !line.is_empty())
         .collect();
     assert!(hottest.len() == 10 && hottest.iter().any(|line| line.ends_with(" half")), "{hottest:?}");

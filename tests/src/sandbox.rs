@@ -36,14 +36,23 @@ impl Output {
 
 impl Default for Sandbox {
     fn default() -> Self {
-        let directory = tempfile::tempdir().unwrap();
-        // Some tests act as another user.
-        std::fs::set_permissions(&directory, std::fs::Permissions::from_mode(0o777)).unwrap();
-        Self(directory)
+        Self::inside(&std::env::temp_dir())
     }
 }
 
 impl Sandbox {
+    /// For tests that mount something over `/tmp`.
+    pub fn outside_tmp() -> Self {
+        Self::inside(Path::new("/var/tmp"))
+    }
+
+    fn inside(parent: &Path) -> Self {
+        let directory = tempfile::tempdir_in(parent).unwrap();
+        // Some tests act as another user.
+        std::fs::set_permissions(&directory, std::fs::Permissions::from_mode(0o777)).unwrap();
+        Self(directory)
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -61,7 +70,8 @@ impl Sandbox {
         let memprof = PathBuf::from(std::env::var_os("MEMPROF").expect("run this through `cargo xtask test`"));
         let workloads = std::env::var("WORKLOADS").unwrap_or_else(|_| env!("OUT_DIR").to_owned());
         let [tools, path] = ["TOOLS", "PATH"].map(|name| std::env::var(name).unwrap_or_default());
-        let path = format!("{}:{workloads}:{path}:{tools}/peers/bin", memprof.parent().unwrap().display());
+        let path =
+            format!("{}:{workloads}:{path}:{tools}/peers/bin:{tools}/go/bin", memprof.parent().unwrap().display());
         let mut command = Command::new("/bin/sh");
         command.args(["-ec", script]).current_dir(&self.0).env("PATH", path).env("W", workloads);
         command

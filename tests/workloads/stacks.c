@@ -1,4 +1,4 @@
-/* stacks MODE [SIZE]: burns half a second under a stack that is hard to unwind. */
+/* stacks MODE [SIZE [DURATION]]: burns half a second under a stack that is hard to unwind. */
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -6,9 +6,9 @@
 
 #include "workload.h"
 
-#define SECONDS 0.5
+static double duration = 0.5;
 
-static FRAME void work(void) { burn(SECONDS); }
+static FRAME void work(void) { burn(duration); }
 
 static FRAME void recurse(int depth) {
     volatile int kept = depth;
@@ -43,11 +43,11 @@ static FRAME void brief(void) {
     empty_leaf();
 }
 
-static FRAME void calls_brief(void) { REPEAT_FOR(SECONDS, for (int i = 0; i < 5000; i++) brief()); }
+static FRAME void calls_brief(void) { REPEAT_FOR(duration, for (int i = 0; i < 5000; i++) brief()); }
 
-static FRAME void calls_library(int calls) { REPEAT_FOR(SECONDS, for (int i = 0; i < calls; i++) CHECK(abs(i) >= 0)); }
+static FRAME void calls_library(int calls) { REPEAT_FOR(duration, for (int i = 0; i < calls; i++) CHECK(abs(i) >= 0)); }
 
-static FRAME void reads_clock(void) { REPEAT_FOR(SECONDS, for (int i = 0; i < 2000; i++) seconds_of(CLOCK_MONOTONIC_COARSE)); }
+static FRAME void reads_clock(void) { REPEAT_FOR(duration, for (int i = 0; i < 2000; i++) seconds_of(CLOCK_MONOTONIC_COARSE)); }
 
 static FRAME void coroutine(void) { work(); }
 
@@ -95,6 +95,7 @@ static FRAME void lying_unwind_data(void) {
 int main(int argc, char **argv) {
     CHECK(argc > 1);
     int size = argc > 2 ? (int)number(argv[2]) : 0;
+    if (argc > 3) duration = number(argv[3]);
     if (is(argv[1], "recursion")) recurse(size);
     else if (is(argv[1], "array")) under_array((size_t)size);
     else if (is(argv[1], "signal")) interrupted();

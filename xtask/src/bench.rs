@@ -5,8 +5,8 @@ use xshell::{Shell, cmd};
 
 use crate::{build, test, tools};
 
-/// samply wants it at 1 or lower, even as root.
-const PARANOID: &str = "kernel.perf_event_paranoid";
+/// samply wants this, even as root. The old value is put back afterwards.
+const SETTINGS: [&str; 1] = ["kernel.perf_event_paranoid=1"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +15,8 @@ pub struct Args {
 }
 
 pub fn run(shell: &Shell, args: &Args) -> Result<()> {
-    tools::debian_packages(shell, &test::PACKAGES)?;
+    test::install(shell)?;
+    tools::debian_packages(shell, &["bpftool"])?;
     let peers = tools::conda_environment(shell, "peers", &["samply", "py-spy"])?;
     if !peers.join("bin/inferno-flamegraph").exists() {
         cmd!(shell, "cargo install inferno@0.12.8 --locked --root {peers}").run()?;
@@ -24,11 +25,11 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     let mut bench = test::suite_command(&built, "bench")?;
     bench.args(&args.names);
 
-    let before = shell.read_file(format!("/proc/sys/{}", PARANOID.replace('.', "/")))?;
-    let set = |level: &str| {
-        tools::succeed(tools::env_as_root().args(["/sbin/sysctl", "-qw", &format!("{PARANOID}={level}")]))
-    };
-    set("1")?;
+    let sysctl =
+        |arguments: &[&str]| tools::succeed(tools::env_as_root().args(["/sbin/sysctl", "-qw"]).args(arguments));
+    let before =
+        cmd!(shell, "/sbin/sysctl").args(SETTINGS.iter().filter_map(|setting| setting.split('=').next())).read()?;
+    sysctl(&SETTINGS)?;
     let result = tools::succeed(&mut bench);
-    set(before.trim()).and(result)
+    sysctl(&before.replace(' ', "").lines().collect::<Vec<_>>()).and(result)
 }

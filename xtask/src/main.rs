@@ -3,6 +3,7 @@
 mod bench;
 mod bpf;
 mod build;
+mod lint;
 mod run;
 mod test;
 mod tools;

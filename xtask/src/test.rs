@@ -6,15 +6,16 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::build::{self, Built};
-use crate::{tools, vm};
+use crate::{lint, tools, vm};
 
 /// What the tests on this machine profile, compare with, or build their workloads with.
-pub const PACKAGES: [&str; 13] = [
+const PACKAGES: [&str; 14] = [
     "busybox-static",
     "clang-tidy",
     "debuginfod",
     "g++",
     "libcap2-bin",
+    "libpython3.11",
     "linux-perf",
     "lld",
     "make",
@@ -24,6 +25,8 @@ pub const PACKAGES: [&str; 13] = [
     "sqlite3",
     "xz-utils",
 ];
+/// Beside Debian's 3.11. memprof does not know the first.
+const PYTHONS: [&str; 5] = ["3.9", "3.10", "3.12", "3.13", "3.14"];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Stage {
@@ -48,9 +51,9 @@ pub struct Args {
 
 pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     let (runs, filter) = (|stage| args.only.is_empty() || args.only.contains(&stage), &args.filter);
-    tools::debian_packages(shell, &PACKAGES)?;
+    install(shell)?;
     if runs(Stage::Lint) {
-        lint(shell)?;
+        lint::run(shell)?;
     }
     if runs(Stage::Unit) {
         cmd!(shell, "cargo test --locked -p xtask -p memprof-common {filter...}").run()?;
@@ -69,6 +72,25 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     Ok(())
 }
 
+pub fn install(shell: &Shell) -> Result<()> {
+    tools::debian_packages(shell, &PACKAGES)?;
+    for version in PYTHONS {
+        tools::conda_environment(shell, &format!("python{version}"), &[&format!("python={version}")])?;
+    }
+    let lacks = |program: &str, flag: &str| cmd!(shell, "{program} {flag}").ignore_stderr().read().is_err();
+    if lacks("javac", "-version") {
+        tools::debian_packages(shell, &["default-jdk-headless"])?;
+    }
+    if lacks("npm", "--version") {
+        tools::debian_packages(shell, &["nodejs", "npm"])?;
+    }
+    if lacks("go", "version") {
+        let go = tools::conda_environment(shell, "go", &["go"])?.join("bin");
+        shell.set_var("PATH", format!("{}:{}", shell.var("PATH")?, go.display()));
+    }
+    Ok(())
+}
+
 /// Runs one of the programs of the `tests` package as root itself, not on behalf of a user of sudo.
 pub fn suite_command(built: &Built, name: &str) -> Result<Command> {
     let mut command = tools::env_as_root();
@@ -82,21 +104,4 @@ pub fn suite_command(built: &Built, name: &str) -> Result<Command> {
     }
     command.arg(built.executable(name)?);
     Ok(command)
-}
-
-fn lint(shell: &Shell) -> Result<()> {
-    tools::rust_components(shell)?;
-    cmd!(shell, "cargo fmt --all --check").run()?;
-    cmd!(shell, "cargo clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
-    let sources = |patterns: &[&str]| -> Result<Vec<String>> {
-        Ok(cmd!(shell, "git ls-files {patterns...}").read()?.lines().map(str::to_owned).collect())
-    };
-    let c = sources(&["*.c", "*.cc"])?;
-    cmd!(shell, "clang-tidy --quiet {c...} -- -D_GNU_SOURCE -Wall -Wextra").run()?;
-    let (python, linters) =
-        (sources(&["*.py"])?, tools::conda_environment(shell, "python-linters", &["ruff", "mypy"])?.join("bin"));
-    let (python, cache) = (&python, tools::directory().join("mypy-cache"));
-    cmd!(shell, "{linters}/ruff check --no-cache {python...}").run()?;
-    cmd!(shell, "{linters}/mypy --strict --cache-dir {cache} {python...}").run()?;
-    Ok(())
 }

@@ -45,3 +45,10 @@ fn sum_by<K: std::hash::Hash + Ord>(
     sums.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     sums
 }
+
+/// Each stack that has samples of the event, with their sum.
+fn by_stack(recording: &Recording, event: u32) -> impl Iterator<Item = (u32, Weight)> {
+    let mut sums = vec![Weight::default(); recording.stacks.len()];
+    recording.samples_of(event).for_each(|sample| sums[sample.stack as usize] += sample.into());
+    (0..).zip(sums).filter(|(_, weight)| weight.value > 0)
+}

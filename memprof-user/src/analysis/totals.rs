@@ -45,9 +45,7 @@ pub fn by_process(recording: &Recording, event: u32) -> Vec<u64> {
 
 /// The cycles and instructions events, if both have samples.
 pub fn cpi_events(recording: &Recording) -> Option<(u32, u32)> {
-    let sampled =
-        |name| recording.event_index(name).filter(|&event| recording.samples_of(event).any(|sample| sample.value > 0));
-    sampled(model::CYCLES).zip(sampled(model::INSTRUCTIONS))
+    recording.sampled_event(model::CYCLES).zip(recording.sampled_event(model::INSTRUCTIONS))
 }
 
 pub fn cpi(recording: &Recording) -> Option<f64> {

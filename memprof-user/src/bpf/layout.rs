@@ -14,6 +14,7 @@ mod arch {
     pub const REGISTERS: u32 = 21;
     pub const SP: u32 = 19;
     pub const IP: u32 = 16;
+    pub const FP: u32 = 4;
     pub const RED_ZONE: u32 = 128;
 }
 
@@ -23,6 +24,7 @@ mod arch {
     pub const REGISTERS: u32 = 34;
     pub const SP: u32 = 31;
     pub const IP: u32 = 32;
+    pub const FP: u32 = 29;
     pub const RED_ZONE: u32 = 0;
 }
 
@@ -58,6 +60,8 @@ pub fn read(path: &Path) -> Result<Layout> {
         regs_size: arch::REGISTERS * 8,
         regs_sp: arch::SP * 8,
         regs_ip: arch::IP * 8,
+        regs_fp: arch::FP * 8,
+        page_struct_size: 64,
         red_zone: arch::RED_ZONE,
     })
 }

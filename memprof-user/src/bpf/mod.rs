@@ -12,7 +12,7 @@ use aya::maps::{Array, CgroupArray, HashMap, Map, MapData, MapError, RingBuf};
 use aya::programs::{Iter, PerfEvent, ProgramError, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun};
 use aya_log::EbpfLogger;
-use memprof_common::{Block, Count, KERNEL_NAME_BYTES, Loss, Process, Sample, Settings, scope, signal, user_stack};
+use memprof_common::{Block, Count, KERNEL_NAME_BYTES, Loss, Process, Runtime, Sample, Settings, scope, signal};
 pub use rings::{Record, Rings};
 
 use crate::sys::bpf::{Plain, link_to_perf_event};
@@ -22,7 +22,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprof.bpf.o");
 
 /// The most processes that a target may have at once. The same holds for its threads with `off-cpu`.
 pub const MAX_PROCESSES: u32 = 32_768;
-const MAX_COUNTED_STACKS: u32 = 16_384;
+const MAX_COUNTED_STACKS: u32 = 8192;
 
 pub struct Plan {
     pub settings: Settings,
@@ -57,6 +57,7 @@ pub struct Probes {
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     processes: HashMap<MapData, u32, Plain<Process>>,
     listed: HashMap<MapData, u32, u32>,
+    runtimes: HashMap<MapData, u32, Plain<Runtime>>,
     blocks: HashMap<MapData, u32, Plain<Block>>,
     counts: HashMap<MapData, u64, Plain<Count>>,
     losses: Array<MapData, Plain<Count>>,
@@ -99,10 +100,8 @@ impl Probes {
         loader.map_max_entries("PROCESSES", MAX_PROCESSES);
         loader.map_max_entries("LISTED", sized(lists, MAX_PROCESSES));
         loader.map_max_entries("BLOCKS", sized(plan.off_cpu, MAX_PROCESSES));
-        loader.map_max_entries(
-            "COUNTS",
-            sized(plan.settings.user_stack == user_stack::FRAME_POINTERS, MAX_COUNTED_STACKS),
-        );
+
+        loader.map_max_entries("COUNTS", MAX_COUNTED_STACKS);
         for name in &ring_names {
             loader.map_max_entries(name, plan.ring_bytes);
         }
@@ -128,6 +127,7 @@ impl Probes {
             logger: log::log_enabled!(log::Level::Warn).then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
             processes: take_map(&mut ebpf, "PROCESSES")?,
             listed: take_map(&mut ebpf, "LISTED")?,
+            runtimes: take_map(&mut ebpf, "RUNTIMES")?,
             blocks: take_map(&mut ebpf, "BLOCKS")?,
             counts: take_map(&mut ebpf, "COUNTS")?,
             losses: take_map(&mut ebpf, "LOSSES")?,
@@ -146,6 +146,18 @@ impl Probes {
     /// Adds a running process to the target.
     pub fn list(&mut self, pid: u32) -> Result<()> {
         self.listed.insert(pid, 1, 0).with_context(|| format!("the target has more than {MAX_PROCESSES} processes"))
+    }
+
+    /// Says how to read a process's stacks, or that there is nothing special about them. False if there is no room.
+    pub fn set_runtime(&mut self, pid: u32, runtime: Option<Runtime>) -> bool {
+        match runtime {
+            Some(runtime) => self.runtimes.insert(pid, Plain(runtime), 0).is_ok(),
+            None => {
+                // An exec has often removed it already.
+                let _ = self.runtimes.remove(&pid);
+                true
+            }
+        }
     }
 
     pub fn attach_tracepoints(&mut self) -> Result<()> {

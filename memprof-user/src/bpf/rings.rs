@@ -3,13 +3,16 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use aya::maps::{MapData, RingBuf};
-use memprof_common::{STACK_PAGE, Sample, ThreadEnd, Woke, kind};
+use memprof_common::{Code, STACK_PAGE, Sample, ScriptFrame, ScriptStack, ThreadEnd, Woke, kind};
 
 pub enum Record<'a> {
     /// With the pages of the user stack that were copied.
     Sample(&'a Sample, &'a [u8]),
     ThreadEnd(&'a ThreadEnd),
     Woke(&'a Woke),
+    /// The frames that go with the coming sample of this thread and time.
+    ScriptStack((u32, u64), &'a [ScriptFrame]),
+    Code(Box<Code>),
 }
 
 impl<'a> Record<'a> {
@@ -25,6 +28,18 @@ impl<'a> Record<'a> {
             }
             kind::THREAD_END => head(bytes).map(Self::ThreadEnd),
             kind::WOKE => head(bytes).map(Self::Woke),
+            kind::SCRIPT_STACK => {
+                let (&[_, kernel_tid], &[_, time_ns]) = (head::<[u32; 2]>(bytes)?, head::<[u64; 2]>(bytes)?);
+                Some(Self::ScriptStack(
+                    (kernel_tid, time_ns),
+                    bytemuck::try_cast_slice(bytes.get(ScriptStack::HEADER_BYTES..)?).ok()?,
+                ))
+            }
+            kind::CODE => {
+                let mut code = Box::new(<Code as bytemuck::Zeroable>::zeroed());
+                bytemuck::bytes_of_mut(&mut *code).get_mut(..bytes.len())?.copy_from_slice(bytes);
+                Some(Self::Code(code))
+            }
             _ => None,
         }
     }

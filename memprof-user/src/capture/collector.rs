@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indexmap::IndexMap;
-use memprof_common::{Count, Sample, slot};
+use memprof_common::{Count, slot};
 use rustc_hash::FxBuildHasher;
 
 use super::events::EventSpec;
@@ -15,7 +15,9 @@ use super::tasks::Tasks;
 use crate::model::{self, Recording, Root, Run, TICK_NS, Task};
 use crate::process::{CgroupNames, Processes};
 use crate::procfs::System;
+use crate::runtimes::{Leftovers, Policy, Runtimes};
 use crate::symbols::Namer;
+use crate::unwind::Snapshot;
 
 /// Samples arrive no later than this, so older history can go.
 const HISTORY_NS: u64 = 2_000_000_000;
@@ -50,14 +52,20 @@ pub fn scaled(value: u64, enabled_ns: u64, running_ns: u64) -> u64 {
 
 impl Collector {
     /// `memprof` is the program that names addresses.
-    pub fn new(events: Vec<EventSpec>, processes: Processes, system: &System, memprof: PathBuf) -> Result<Self> {
+    pub fn new(
+        events: Vec<EventSpec>,
+        processes: Processes,
+        system: &System,
+        policy: Policy,
+        memprof: PathBuf,
+    ) -> Result<Self> {
         Ok(Self {
             processes,
             tasks: Tasks::new(CgroupNames::new(system.clone())),
             ledger: Ledger::default(),
             start_ns: 0,
             events,
-            stacks: Stacks::new(Namer::start(memprof)?),
+            stacks: Stacks::new(Namer::start(memprof)?, Runtimes::new(system.clone(), policy)),
             sums: IndexMap::default(),
         })
     }
@@ -67,15 +75,11 @@ impl Collector {
     }
 
     /// Unwinds a sample. Every change up to its time must have been applied to `processes`.
-    pub fn key_of(&mut self, sample: &Sample, pages: &[u8], kernel_names: KernelNames<'_>) -> Key {
-        let space = self.processes.at(sample.pid, sample.time_ns);
-        let stack = self.stacks.of(sample, pages, space, kernel_names, &mut self.ledger);
+    pub fn add_sample(&mut self, snapshot: Snapshot<'_>, kernel_names: KernelNames<'_>) -> Key {
+        let sample = snapshot.sample;
+        let stack = self.stacks.of(snapshot, &mut self.processes, kernel_names, &mut self.ledger);
         self.stacks.release(self.processes.files.take_evicted(), &mut self.ledger);
-        Key { slot: sample.slot, task: self.tasks.of(sample, &mut self.ledger.builder), stack }
-    }
-
-    pub fn add_sample(&mut self, sample: &Sample, pages: &[u8], kernel_names: KernelNames<'_>) -> Key {
-        let key = self.key_of(sample, pages, kernel_names);
+        let key = Key { slot: sample.slot, task: self.tasks.of(sample, &mut self.ledger.builder), stack };
         self.add(
             key,
             sample.time_ns,
@@ -89,6 +93,11 @@ impl Collector {
             let sum = self.sums.entry((key, (time_ns.saturating_sub(self.start_ns) / TICK_NS) as u32)).or_default();
             (sum.samples, sum.value) = (sum.samples + count.samples, sum.value + count.value);
         }
+    }
+
+    /// The runtimes, and the processes that they run in.
+    pub fn runtimes(&mut self) -> (&mut Runtimes, &mut Processes) {
+        (&mut self.stacks.runtimes, &mut self.processes)
     }
 
     /// The key of what the event in `slot` loses.
@@ -108,6 +117,7 @@ impl Collector {
 
     /// Lets go of the processes, mappings and files that no sample can need any more.
     pub fn tidy(&mut self, now_ns: u64) {
+        self.stacks.runtimes.tidy(now_ns);
         self.processes.forget_before(now_ns.saturating_sub(HISTORY_NS));
         self.stacks.release(self.processes.files.take_unused(), &mut self.ledger);
     }
@@ -116,9 +126,10 @@ impl Collector {
         self.stacks.forget_kernel_addresses();
     }
 
-    pub fn finish(mut self, run: Run) -> Recording {
+    pub fn finish(mut self, run: Run) -> (Recording, Leftovers) {
+        self.stacks.runtimes.follow(&mut self.processes, |_, _| true);
         self.stacks.release(self.processes.files.take_all(), &mut self.ledger);
-        let stacks = self.stacks.finish(&mut self.ledger);
+        let (stacks, leftovers) = self.stacks.finish(&mut self.ledger);
         for ((key, tick), Count { samples: count, value }) in self.sums {
             let Some(event) = self.events.iter().position(|spec| spec.slot == key.slot) else { continue };
             let (stack, cut) = stacks[key.stack as usize];
@@ -133,6 +144,6 @@ impl Collector {
             ..Recording::default()
         });
         exact::reconcile(&mut recording);
-        recording
+        (recording, leftovers)
     }
 }

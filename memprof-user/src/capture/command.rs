@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 use super::{Ending, Signals};
 use crate::procfs::System;
+use crate::runtimes;
 use crate::sys::launch::{self, Signal};
 
 /// The terminal sends Ctrl-C to the command too, and many programs take a second one as "quit without saving".
@@ -26,13 +27,16 @@ pub struct Launched {
 
 impl Launched {
     pub(super) fn start(program: &OsString, arguments: &[OsString]) -> Result<Self> {
-        let child = Command::from(launch::command(program, arguments)).spawn().map_err(|error| {
-            let remedy = match error.kind() {
-                ErrorKind::NotFound => "Check its name, or give its full path: sudo has a PATH of its own",
-                _ => "Check that it is a program which this user may run",
-            };
-            anyhow!("cannot run {}: {error}. {remedy}", program.display())
-        })?;
+        let child = Command::from(launch::command(program, arguments))
+            .envs(runtimes::launch_environment())
+            .spawn()
+            .map_err(|error| {
+                let remedy = match error.kind() {
+                    ErrorKind::NotFound => "Check its name, or give its full path: sudo has a PATH of its own",
+                    _ => "Check that it is a program which this user may run",
+                };
+                anyhow!("cannot run {}: {error}. {remedy}", program.display())
+            })?;
         Ok(Self { pid: child.id().unwrap_or(0), child, survivors: Vec::new() })
     }
 

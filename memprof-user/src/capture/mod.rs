@@ -16,6 +16,7 @@ mod scheduling;
 mod stacks;
 mod target;
 mod tasks;
+mod weave;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -36,6 +37,7 @@ use crate::bpf::{Probes, Rings};
 use crate::model::{Recording, Run};
 use crate::process::Processes;
 use crate::procfs::System;
+use crate::runtimes::{Leftovers, Policy};
 use crate::symbols::worker;
 use crate::sys::{clock, launch};
 
@@ -69,6 +71,8 @@ pub struct Options {
     pub page_interval: Option<u64>,
     pub unwind: Unwind,
     pub frames: Frames,
+    /// Whether JVMs are asked for their code maps.
+    pub attaches: bool,
     pub duration: Option<Duration>,
 }
 
@@ -99,7 +103,9 @@ impl Capture {
 
         let follows_all = matches!(options.target, Target::Cgroup(_) | Target::All);
         let processes = Processes::new(system.clone(), follows_all, max_open_files);
-        let mut collector = Collector::new(options.events.clone(), processes, &system, worker::OWN_PROGRAM.into())?;
+        let policy = Policy { attaches: options.attaches, is_launched: matches!(options.target, Target::Command(..)) };
+        let mut collector =
+            Collector::new(options.events.clone(), processes, &system, policy, worker::OWN_PROGRAM.into())?;
         (collector.ledger.notes, collector.ledger.kernel_is_hidden) = (notes, !system.shows_kernel_symbols());
 
         let (mut probes, rings) = Probes::load(&plan::plan(&options, &system)?).map_err(|error| {
@@ -139,6 +145,7 @@ impl Capture {
         for &pid in &members {
             pipeline.collector.processes.adopt(pid, matches!(target, Target::Processes(_)));
         }
+        pipeline.follow_runtimes();
         pipeline.probes.attach_tracepoints()?;
         if matches!(target, Target::Processes(_) | Target::Cgroup(_)) {
             members.iter().try_for_each(|&pid| pipeline.probes.list(pid))?;
@@ -203,7 +210,7 @@ impl Capture {
         end_ns
     }
 
-    fn finish(mut self, end_ns: u64) -> Recording {
+    fn finish(mut self, end_ns: u64) -> (Recording, Leftovers) {
         let members = self.options.target.members(&self.system).into_iter().chain(self.survivors()).collect();
         self.pipeline.count_losses(&self.slots(), end_ns);
         let Pipeline { mut probes, cpus, mut collector, scheduling, mut counted, blocks, .. } = self.pipeline;

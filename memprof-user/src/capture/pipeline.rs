@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use memprof_common::{Count, LONG_BLOCK_NS, Loss, Sample, slot, stage};
+use memprof_common::{Count, LONG_BLOCK_NS, Loss, Sample, ScriptFrame, language, slot, stage};
+use rustc_hash::FxHashMap;
 
 use super::blocks::{self, Blocks};
 use super::collector::Collector;
@@ -10,8 +11,10 @@ use super::counted::Counted;
 use super::cpus::Cpus;
 use super::scheduling::SchedulingSums;
 use crate::bpf::{Probes, Record};
+use crate::runtimes::frames_of_blocked_thread;
 use crate::sys::clock;
 use crate::sys::perf::Change;
+use crate::unwind::Snapshot;
 
 pub struct Pipeline {
     pub probes: Probes,
@@ -27,12 +30,14 @@ pub struct Pipeline {
     /// Changes that turn out to be lost happened after this moment.
     previous_catch_up_ns: u64,
     cgroups_seen: HashSet<u64>,
+    /// By thread and time, the frames whose samples are next in their rings.
+    scripts: FxHashMap<(u32, u64), Vec<ScriptFrame>>,
     lost_so_far: HashMap<(Loss, u32), Count>,
 }
 
 impl Pipeline {
     pub fn new(probes: Probes, cpus: Cpus, collector: Collector, scheduling: SchedulingSums) -> Self {
-        let (counted, blocks, changes, caught_up_ns, previous_catch_up_ns, cgroups_seen, lost_so_far) =
+        let (counted, blocks, changes, caught_up_ns, previous_catch_up_ns, cgroups_seen, scripts, lost_so_far) =
             Default::default();
         Self {
             probes,
@@ -45,6 +50,7 @@ impl Pipeline {
             caught_up_ns,
             previous_catch_up_ns,
             cgroups_seen,
+            scripts,
             lost_so_far,
         }
     }
@@ -70,11 +76,25 @@ impl Pipeline {
             }
         }
         self.previous_catch_up_ns = std::mem::replace(&mut self.caught_up_ns, now_ns);
+        self.follow_runtimes();
+    }
+
+    pub fn follow_runtimes(&mut self) {
+        let (runtimes, processes) = self.collector.runtimes();
+        runtimes.follow(processes, |pid, runtime| self.probes.set_runtime(pid, runtime));
     }
 
     pub fn handle(&mut self, record: Record<'_>) {
         match record {
-            Record::Sample(sample, pages) => self.sample(sample, pages),
+            Record::Sample(sample, pages) => {
+                let script = self.scripts.remove(&(sample.kernel_tid, sample.time_ns)).unwrap_or_default();
+                self.sample(Snapshot { sample, pages, script: &script });
+            }
+            Record::ScriptStack(key, frames) => drop(self.scripts.insert(key, frames.to_vec())),
+            Record::Code(code) => {
+                let (runtimes, processes) = self.collector.runtimes();
+                runtimes.python_function(&code, processes);
+            }
             Record::Woke(woke) => self.blocks.ended(woke, &mut self.collector),
             Record::ThreadEnd(end) => {
                 self.scheduling.thread_ended(end);
@@ -85,20 +105,28 @@ impl Pipeline {
         }
     }
 
-    fn sample(&mut self, sample: &Sample, pages: &[u8]) {
+    fn sample(&mut self, snapshot: Snapshot<'_>) {
+        let sample = snapshot.sample;
         if sample.time_ns >= self.caught_up_ns {
             self.catch_up();
         }
+        self.meet(sample);
         if self.cgroups_seen.insert(sample.cgroup_id) {
             self.scheduling.watch_cgroup_of(sample.pid);
         }
         let is_hidden = self.collector.ledger.kernel_is_hidden;
         let kernel_names = &mut |address| if is_hidden { None } else { self.probes.kernel_name(address) };
-        let key = self.collector.add_sample(sample, pages, kernel_names);
+        let key = self.collector.add_sample(snapshot, kernel_names);
         if sample.slot == slot::OFF_CPU {
             self.blocks.began(sample, key, &mut self.collector);
         }
         self.counted.expect_repeats(sample, key);
+    }
+
+    /// Finds out what runs in a process, the first time that it is sampled.
+    fn meet(&mut self, sample: &Sample) {
+        self.collector.processes.at(sample.pid, sample.time_ns);
+        self.follow_runtimes();
     }
 
     /// Whether some block may be growing long with no stack taken.
@@ -110,7 +138,15 @@ impl Pipeline {
     pub fn sweep(&mut self) {
         for mut sample in self.probes.sweep().inspect_err(|error| log::warn!("sweep: {error:#}")).unwrap_or_default() {
             let pages = blocks::fetch_stack(&mut sample);
-            self.sample(&sample, &pages);
+            self.meet(&sample);
+            let (runtimes, processes) = self.collector.runtimes();
+            let python = runtimes
+                .runtime_of(sample.pid)
+                .filter(|runtime| runtime.language == language::PYTHON && !pages.is_empty());
+            let (script, codes) =
+                python.map(|runtime| frames_of_blocked_thread(&sample, runtime.python)).unwrap_or_default();
+            codes.iter().for_each(|code| runtimes.python_function(code, processes));
+            self.sample(Snapshot { sample: &sample, pages: &pages, script: &script });
         }
     }
 
@@ -125,6 +161,8 @@ impl Pipeline {
 
     /// Enters what the kernel side has lost since the last call.
     pub fn count_losses(&mut self, slots: &[u32], now_ns: u64) {
+        // Frames whose samples found no room.
+        self.scripts.retain(|&(_, time_ns), _| time_ns + LONG_BLOCK_NS > now_ns);
         // Losses that belong to no event are counted under `cpu`.
         let slots = slots.iter().copied().filter(|&slot| slot != slot::CPU).chain([slot::CPU]);
         for (loss, slot) in slots.flat_map(|slot| Loss::IN_KERNEL.map(|loss| (loss, slot))) {

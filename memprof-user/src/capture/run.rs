@@ -10,6 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::{Capture, Launched, Target};
 use crate::model::Recording;
+use crate::runtimes::Leftovers;
 use crate::sys::readiness::Watch;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -30,6 +31,8 @@ pub struct Finished {
     pub recording: Recording,
     pub ending: Ending,
     pub command: Option<Launched>,
+    /// To be dropped once the command has ended.
+    pub leftovers: Leftovers,
 }
 
 /// From its creation on, SIGINT and SIGTERM no longer end memprof by themselves.
@@ -78,7 +81,8 @@ impl Capture {
         if let Some(command) = &mut command {
             command.note_descendants(&self.system, self.survivors());
         }
-        Ok(Finished { recording: self.finish(end_ns), ending, command })
+        let (recording, leftovers) = self.finish(end_ns);
+        Ok(Finished { recording, ending, command, leftovers })
     }
 
     async fn sample_until_end(

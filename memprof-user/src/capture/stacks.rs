@@ -6,15 +6,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use memprof_common::{Loss, MAX_CHAIN, Sample, context};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use memprof_common::{Loss, MAX_CHAIN, MAX_SCRIPT_FRAMES, Sample, context};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::ledger::Ledger;
+use super::weave::{Woven, weave};
 use crate::model::{Kind, Location, Module, Root, Stack};
-use crate::process::{self, AddressSpace, Binary, Code, TargetFile};
+use crate::process::{self, Binary, Code, Processes, SourceLine, TargetFile};
+use crate::runtimes::{Leftovers, Outcome, Runtimes, Ticket};
 use crate::symbols::{self, Address, Namer, Reply, Request};
 use crate::sys::target_file::shared_path;
-use crate::unwind::{Frame, Unwinder};
+use crate::unwind::{Frame, Snapshot, Unwinder};
 
 /// Functions that start a thread or a coroutine, for when their unwind data does not say so.
 const START_FUNCTIONS: [&str; 7] =
@@ -49,6 +51,7 @@ pub struct Batch {
 }
 
 pub struct Stacks {
+    pub runtimes: Runtimes,
     unwinder: Unwinder,
     namer: Namer<Batch>,
     walked: IndexSet<Walked, FxBuildHasher>,
@@ -58,6 +61,7 @@ pub struct Stacks {
     /// With whether the place is part of a probe.
     in_kernel: FxHashMap<u64, (u32, bool)>,
     by_location: FxHashMap<u32, u32>,
+    by_ticket: FxHashMap<Ticket, u32>,
     /// By binary.
     waiting: HashMap<u32, Vec<Waiting>>,
     frames: Vec<Frame>,
@@ -65,10 +69,23 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub fn new(namer: Namer<Batch>) -> Self {
-        let (unwinder, walked, locations, in_files, in_kernel, by_location, waiting, frames, scratch) =
+    pub fn new(namer: Namer<Batch>, runtimes: Runtimes) -> Self {
+        let (unwinder, walked, locations, in_files, in_kernel, by_location, by_ticket, waiting, frames, scratch) =
             Default::default();
-        Self { unwinder, namer, walked, locations, in_files, in_kernel, by_location, waiting, frames, scratch }
+        Self {
+            runtimes,
+            unwinder,
+            namer,
+            walked,
+            locations,
+            in_files,
+            in_kernel,
+            by_location,
+            by_ticket,
+            waiting,
+            frames,
+            scratch,
+        }
     }
 
     /// A stack with no frames, such as that of lost samples.
@@ -78,12 +95,12 @@ impl Stacks {
 
     pub fn of(
         &mut self,
-        sample: &Sample,
-        pages: &[u8],
-        mut space: AddressSpace<'_>,
+        snapshot: Snapshot<'_>,
+        processes: &mut Processes,
         kernel_names: KernelNames<'_>,
         ledger: &mut Ledger,
     ) -> u32 {
+        let sample = snapshot.sample;
         let mut walked = std::mem::take(&mut self.scratch);
         walked.places.clear();
         self.add_kernel_frames(sample, &mut walked.places, kernel_names, ledger);
@@ -95,8 +112,21 @@ impl Stacks {
             context::NOT_TAKEN | context::KERNEL_THREAD => Root::Reached,
             _ => {
                 let mut frames = std::mem::take(&mut self.frames);
-                walked.cut = self.unwinder.unwind(sample, pages, &mut space, &mut frames).err().or(walked.cut);
-                walked.places.extend(frames.drain(..).map(|frame| self.user_place(frame, ledger)));
+                let end = self.unwinder.unwind(snapshot, &mut processes.at(sample.pid, sample.time_ns), &mut frames);
+                walked.cut = end
+                    .err()
+                    .or(walked.cut)
+                    .or((snapshot.script.len() >= MAX_SCRIPT_FRAMES).then_some(Loss::StackTooDeep));
+                weave(&frames, snapshot.script, |frame| {
+                    walked.places.push(match frame {
+                        Woven::Script(frame) => {
+                            let ticket = self.runtimes.python_frame(frame);
+                            self.ticket_place(ticket)
+                        }
+                        Woven::Native(frame) => self.native_place(frame, sample, processes, ledger),
+                    });
+                });
+                frames.clear();
                 self.frames = frames;
                 Root::Reached
             }
@@ -144,10 +174,20 @@ impl Stacks {
         })
     }
 
-    fn user_place(&mut self, frame: Frame, ledger: &mut Ledger) -> u32 {
-        let (binary, file_offset) = match frame.code {
-            Code::File(binary, file_offset) => (binary, file_offset),
-            Code::Anonymous => return self.named_place(ledger.builder.named_location("[anonymous]", Kind::Script)),
+    fn ticket_place(&mut self, ticket: Ticket) -> u32 {
+        *self.by_ticket.entry(ticket).or_insert_with(|| {
+            self.locations.push(u32::MAX);
+            self.locations.len() as u32 - 1
+        })
+    }
+
+    fn native_place(&mut self, frame: &Frame, sample: &Sample, processes: &Processes, ledger: &mut Ledger) -> u32 {
+        let (binary, file_offset) = match &frame.code {
+            Code::File(binary, file_offset) => (binary, *file_offset),
+            Code::Anonymous => {
+                let ticket = self.runtimes.compiled_code(sample.pid, frame.address, sample.time_ns, processes);
+                return self.ticket_place(ticket);
+            }
             Code::Unmapped => return self.named_place(ledger.builder.named_location("[unknown]", Kind::Unnamed)),
         };
         *self.in_files.entry((binary.id, file_offset)).or_insert_with(|| {
@@ -155,7 +195,7 @@ impl Stacks {
             self.locations.push(u32::MAX);
             let address = binary.elf.as_ref().and_then(|elf| elf.address_of(file_offset));
             let address =
-                address.map(|address| Address { address, function: self.unwinder.function_at(&binary, file_offset) });
+                address.map(|address| Address { address, function: self.unwinder.function_at(binary, file_offset) });
             self.waiting.entry(binary.id).or_default().push(Waiting { place, file_offset, address });
             place
         })
@@ -165,6 +205,7 @@ impl Stacks {
     pub fn release(&mut self, binaries: Vec<Rc<Binary>>, ledger: &mut Ledger) {
         for binary in binaries {
             self.unwinder.forget(&binary);
+            self.runtimes.forget(&binary);
             let Some(waiting) = self.waiting.remove(&binary.id) else { continue };
             for place in &waiting {
                 self.in_files.remove(&(binary.id, place.file_offset));
@@ -197,7 +238,17 @@ impl Stacks {
     }
 
     /// Once every binary is released: enters each stack into the recording, and says why it was cut, if it was.
-    pub fn finish(mut self, ledger: &mut Ledger) -> Vec<(u32, Option<Loss>)> {
+    pub fn finish(mut self, ledger: &mut Ledger) -> (Vec<(u32, Option<Loss>)>, Leftovers) {
+        let Outcome { mut names, notes, unchained, leftovers } = self.runtimes.finish();
+        ledger.notes.extend(notes);
+        let unchained: FxHashSet<u32> =
+            unchained.iter().filter_map(|ticket| self.by_ticket.get(ticket).copied()).collect();
+        for (ticket, place) in self.by_ticket {
+            let unknown = || SourceLine { function: "[anonymous]".to_owned(), file: String::new(), line: 0 };
+            let frames =
+                symbols::frames(&mut ledger.builder, vec![names.take(ticket).unwrap_or_else(unknown)], Kind::Script);
+            self.locations[place as usize] = ledger.builder.location(Location { frames, ..Location::default() });
+        }
         for (reply, batch) in self.namer.finish() {
             batch.enter(reply, &mut self.locations, ledger);
         }
@@ -205,12 +256,15 @@ impl Stacks {
             let locations: Vec<_> = walked.places.iter().rev().map(|&place| self.locations[place as usize]).collect();
             let is_start = |&first| START_FUNCTIONS.contains(&ledger.builder.function_of(first).name.as_str());
             let cut = walked.cut.filter(|&cut| {
-                cut == Loss::StackTooDeep || walked.places.len() < 2 || !locations.first().is_some_and(is_start)
+                matches!(cut, Loss::StackTooDeep | Loss::ChainEnded)
+                    || walked.places.len() < 2
+                    || !locations.first().is_some_and(is_start)
             });
+            let cut = walked.places.iter().any(|place| unchained.contains(place)).then_some(Loss::ChainEnded).or(cut);
             let root = if cut.is_some() { Root::Incomplete } else { walked.root };
             (ledger.builder.stack(Stack { root, locations }), cut)
         };
-        self.walked.into_iter().map(enter).collect()
+        (self.walked.into_iter().map(enter).collect(), leftovers)
     }
 }
 
@@ -226,7 +280,7 @@ impl Batch {
         let mut names = reply.names.unwrap_or_default().into_iter();
         for Waiting { place, file_offset, address } in self.waiting {
             let frames = match address.and_then(|_| names.next()).filter(|names| !names.is_empty()) {
-                Some(names) => symbols::frames(builder, names),
+                Some(names) => symbols::frames(builder, names, Kind::Native),
                 None => {
                     let start = address.map_or(file_offset, |place| place.function.unwrap_or(place.address));
                     vec![symbols::unnamed_frame(builder, &self.path, start)]

@@ -40,6 +40,12 @@ pub struct CaptureArgs {
     /// Keep only user frames
     #[arg(long)]
     user_only: bool,
+    /// Ask JVMs for the names of their methods [default for a command and for -p]
+    #[arg(long, conflicts_with = "no_attach")]
+    attach: bool,
+    /// Leave JVMs alone
+    #[arg(long)]
+    no_attach: bool,
     #[command(flatten)]
     target: TargetArgs,
     /// Stop after this long, such as 30s or 5m
@@ -99,6 +105,7 @@ impl CaptureArgs {
             (_, true) => Frames::User,
             _ => Frames::Both,
         };
+        let attaches = self.attach || !self.no_attach && matches!(target, Target::Command(..) | Target::Processes(_));
         let (frequency_hz, page_interval) = (self.frequency.unwrap_or(default_hz), self.page_interval);
         Ok(Options {
             target,
@@ -107,6 +114,7 @@ impl CaptureArgs {
             page_interval,
             unwind: self.unwind,
             frames,
+            attaches,
             duration: self.duration,
         })
     }

@@ -48,6 +48,7 @@ fn programs() -> Result<Check> {
         page_interval: None,
         unwind: Unwind::Auto,
         frames: Frames::Both,
+        attaches: false,
         duration: None,
     };
     Ok(match Capture::prepare(options) {

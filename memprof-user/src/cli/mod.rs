@@ -10,6 +10,7 @@ mod profile;
 mod record;
 mod report;
 mod source;
+mod top;
 
 use std::process::ExitCode;
 
@@ -46,6 +47,8 @@ enum Verb {
     Report(report::Args),
     /// Show a recording's events, totals, processes and losses
     Info(info::Args),
+    /// List the functions that cost most
+    Top(top::Args),
     /// Draw one flame graph as SVG
     Flamegraph(flamegraph::Args),
     /// Write a recording in another tool's format
@@ -63,6 +66,7 @@ fn run(verb: Verb) -> Result<u8> {
         Verb::Doctor(args) => doctor::run(&args),
         Verb::Report(args) => report::run(&args).map(|()| 0),
         Verb::Info(args) => info::run(&args).map(|()| 0),
+        Verb::Top(args) => top::run(&args).map(|()| 0),
         Verb::Flamegraph(args) => flamegraph::run(&args).map(|()| 0),
         Verb::Export(args) => export::run(&args).map(|()| 0),
         Verb::Worker => worker::serve().map(|()| 0),

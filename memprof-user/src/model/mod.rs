@@ -221,6 +221,11 @@ impl Recording {
         self.events.iter().position(|event| event.name == name).map(|index| index as u32)
     }
 
+    /// The event of this name, if it has samples.
+    pub fn sampled_event(&self, name: &str) -> Option<u32> {
+        self.event_index(name).filter(|&event| self.samples_of(event).any(|sample| sample.value > 0))
+    }
+
     pub fn samples_of(&self, event: u32) -> impl Iterator<Item = &Sample> {
         self.samples.iter().filter(move |sample| sample.event == event)
     }

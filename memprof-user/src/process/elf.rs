@@ -3,12 +3,13 @@
 use std::fs::File;
 
 use object::elf::{self, FileHeader32, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{Endianness, FileKind, ReadCache};
 
 const MAX_SEGMENTS: usize = 1024;
 const MAX_SECTIONS: usize = 65_536;
 const MAX_NOTE_BYTES: u64 = 1 << 16;
+const MAX_SYMBOL_BYTES: u64 = 32 << 20;
 const NATIVE_MACHINE: u16 = if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
 
 /// A stretch of the file, and the address at which the file's own symbols place it.
@@ -27,8 +28,11 @@ pub struct Elf {
     pub build_id: Vec<u8>,
     /// Both are `None` for code of another architecture.
     pub eh_frame_hdr: Option<Extent>,
-    /// Only looked for where there is no `eh_frame_hdr` to point to it.
     pub eh_frame: Option<Extent>,
+    /// The thread-local variables: the bytes that have a first value, all the bytes, and their alignment.
+    pub thread_locals: Option<[u64; 3]>,
+    /// Go's table of functions, and the section that holds its runtime's description of the module.
+    pub go: Option<(Extent, Extent)>,
 }
 
 impl Elf {
@@ -54,6 +58,9 @@ impl Elf {
             match segment.p_type(endian) {
                 elf::PT_LOAD => this.segments.push((extent, segment.p_flags(endian) & elf::PF_X != 0)),
                 elf::PT_GNU_EH_FRAME if native => this.eh_frame_hdr = Some(extent),
+                elf::PT_TLS => {
+                    this.thread_locals = Some([size, segment.p_memsz(endian).into(), segment.p_align(endian).into()])
+                }
                 elf::PT_NOTE if size <= MAX_NOTE_BYTES => {
                     for note in segment.notes(endian, data).ok().flatten().into_iter().flatten().map_while(Result::ok) {
                         if note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID {
@@ -64,8 +71,11 @@ impl Elf {
                 _ => {}
             }
         }
-        if native && this.eh_frame_hdr.is_none() {
-            this.eh_frame = section(header, data, b".eh_frame");
+        if native {
+            let first_of = |names: &[&str]| names.iter().find_map(|name| section(header, data, name.as_bytes()));
+            this.eh_frame = first_of(&[".eh_frame"]);
+            this.go = first_of(&[".gopclntab", ".data.rel.ro.gopclntab"])
+                .and_then(|table| Some((table, first_of(&[".go.module", ".noptrdata"])?)));
         }
         Some(this)
     }
@@ -77,6 +87,15 @@ impl Elf {
         Some(extent.address.wrapping_add(file_offset - extent.file_offset))
     }
 
+    /// What to add to the file's own addresses, if its code from `file_offset` on is mapped at `start`.
+    pub fn bias(&self, start: u64, file_offset: u64) -> Option<u64> {
+        let (code, _) = self
+            .segments
+            .iter()
+            .find(|(extent, executable)| *executable && file_offset < extent.file_offset.saturating_add(extent.size))?;
+        Some(start.wrapping_sub(file_offset).wrapping_add(code.file_offset).wrapping_sub(code.address))
+    }
+
     /// From `address` to the end of its segment.
     pub fn extent_from(&self, address: u64) -> Option<Extent> {
         self.segments.iter().find_map(|(extent, _)| {
@@ -84,6 +103,28 @@ impl Elf {
             Some(Extent { file_offset: extent.file_offset.checked_add(skipped)?, size: extent.size - skipped, address })
         })
     }
+}
+
+/// Which of `names` a 64-bit file exports, with their addresses. This can block, so it belongs in an errand.
+pub fn exports(file: &File, names: &[&'static str]) -> Option<Vec<(&'static str, u64)>> {
+    let data = &ReadCache::new(file);
+    let header = FileHeader64::<Endianness>::parse(data).ok()?;
+    let endian = header.endian().ok()?;
+    (header.shnum(endian, data).ok()? <= MAX_SECTIONS).then_some(())?;
+    let sections = header.sections(endian, data).ok()?;
+    let is_table = |kind| matches!(kind, elf::SHT_DYNSYM | elf::SHT_GNU_HASH | elf::SHT_SYMTAB_SHNDX);
+    sections
+        .iter()
+        .all(|section| !is_table(section.sh_type(endian)) || section.sh_size(endian) <= MAX_SYMBOL_BYTES)
+        .then_some(())?;
+    let (symbols, versions) = (sections.symbols(endian, data, elf::SHT_DYNSYM).ok()?, Default::default());
+    let (hashes, _) = sections.gnu_hash(endian, data).ok()??;
+    let find = |&name: &&'static str| {
+        let (_, symbol) =
+            hashes.find(endian, name.as_bytes(), elf::gnu_hash(name.as_bytes()), None, &symbols, &versions)?;
+        (!symbol.is_undefined(endian)).then(|| (name, symbol.st_value(endian)))
+    };
+    Some(names.iter().filter_map(find).collect())
 }
 
 fn section<H: FileHeader>(header: &H, data: &ReadCache<&File>, name: &[u8]) -> Option<Extent> {

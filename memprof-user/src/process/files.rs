@@ -41,6 +41,21 @@ pub struct Binary {
     last_use: Cell<u64>,
 }
 
+impl Binary {
+    /// Which of `names` it exports, with their addresses.
+    pub fn exports(&self, names: &'static [&'static str]) -> Vec<(&'static str, u64)> {
+        let Some(file) = self.file.clone().filter(|_| self.elf.is_some()) else { return Vec::new() };
+        let subject = Subject::File(file.status.version.device, file.status.version.inode);
+        errand::run(subject, move || super::elf::exports(file.file(), names)).flatten().unwrap_or_default()
+    }
+
+    /// The value that the file gives a variable.
+    pub fn initial_value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
+        let (mut value, extent) = (T::zeroed(), self.elf.as_ref()?.extent_from(address)?);
+        self.file.as_ref()?.read_at(extent.file_offset, bytemuck::bytes_of_mut(&mut value)).ok().map(|()| value)
+    }
+}
+
 /// All that a mapping says of its file. Inode numbers repeat across btrfs subvolumes, and a path
 /// means different files under different roots, so every part counts.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

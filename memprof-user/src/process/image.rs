@@ -1,5 +1,7 @@
 //! One address space through time: which code was mapped where, at any moment.
 
+use std::collections::BTreeMap;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mapping<S> {
     pub start: u64,
@@ -12,15 +14,15 @@ pub struct Mapping<S> {
 /// The kernel reports no unmapping, so a mapping lasts until another takes its place.
 #[derive(Clone, Debug)]
 pub struct Image<S> {
-    /// In order, and not overlapping.
-    current: Vec<Mapping<S>>,
+    /// By their ends. They do not overlap.
+    current: BTreeMap<u64, Mapping<S>>,
     /// With the time at which each was replaced, oldest first.
     replaced: Vec<(Mapping<S>, u64)>,
 }
 
 impl<S> Default for Image<S> {
     fn default() -> Self {
-        Self { current: Vec::new(), replaced: Vec::new() }
+        Self { current: BTreeMap::new(), replaced: Vec::new() }
     }
 }
 
@@ -42,26 +44,35 @@ impl<S: Clone> Mapping<S> {
 impl<S: Clone> Image<S> {
     /// Adds a mapping that is no older than those before it, and says whether it replaced any.
     pub fn map(&mut self, new: Mapping<S>) -> bool {
-        let first = self.current.partition_point(|old| old.end <= new.start);
-        let last = self.current.partition_point(|old| old.start < new.end).max(first);
-        let hit = &self.current[first..last];
-        let before = hit.first().and_then(|old| old.part(0, new.start));
-        let after = hit.last().and_then(|old| old.part(new.end, u64::MAX));
-        self.replaced.extend(hit.iter().filter_map(|old| old.part(new.start, new.end)).map(|old| (old, new.since_ns)));
-        self.current.splice(first..last, [before, Some(new), after].into_iter().flatten());
-        first < last
+        let replaced = self.replaced.len();
+        while let Some(end) = self.first_ending_after(new.start).filter(|old| old.start < new.end).map(|old| old.end) {
+            let Some(old) = self.current.remove(&end) else { break };
+            self.replaced.extend(old.part(new.start, new.end).map(|part| (part, new.since_ns)));
+            self.current.extend(
+                [old.part(0, new.start), old.part(new.end, u64::MAX)]
+                    .into_iter()
+                    .flatten()
+                    .map(|part| (part.end, part)),
+            );
+        }
+        self.current.extend((new.start < new.end).then_some((new.end, new)));
+        self.replaced.len() > replaced
+    }
+
+    fn first_ending_after(&self, address: u64) -> Option<&Mapping<S>> {
+        self.current.range(address.checked_add(1)?..).next().map(|(_, mapping)| mapping)
     }
 
     pub fn at(&self, address: u64, time_ns: u64) -> Option<&Mapping<S>> {
-        let current = self.current.get(self.current.partition_point(|mapping| mapping.end <= address));
+        let current = self.first_ending_after(address);
         current.filter(|mapping| mapping.covers(address, time_ns)).or_else(|| {
             let later = &self.replaced[self.replaced.partition_point(|&(_, until_ns)| until_ns <= time_ns)..];
             later.iter().map(|(mapping, _)| mapping).find(|mapping| mapping.covers(address, time_ns))
         })
     }
 
-    pub fn current(&self) -> &[Mapping<S>] {
-        &self.current
+    pub fn current(&self) -> impl Iterator<Item = &Mapping<S>> {
+        self.current.values()
     }
 
     /// What a child starts with.

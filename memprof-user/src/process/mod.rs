@@ -6,7 +6,9 @@
 mod cgroups;
 mod elf;
 mod files;
+mod go;
 mod image;
+mod section;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -17,7 +19,9 @@ pub use cgroups::{CgroupNames, container_id};
 pub use elf::{Elf, Extent};
 use files::Source;
 pub use files::{Binary, Files, Root, VDSO};
-use image::{Image, Mapping};
+pub use go::{GoFunction, GoTable};
+pub use image::{Image, Mapping};
+pub use section::Section;
 
 use crate::procfs::{MapsLine, System};
 use crate::sys::clock;
@@ -33,6 +37,29 @@ pub enum Code {
     /// Code that no file describes, such as a JIT compiler's.
     Anonymous,
     Unmapped,
+}
+
+/// A place in a program, as its author knows it.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct SourceLine {
+    pub function: String,
+    /// Empty if unknown.
+    pub file: String,
+    /// 0 if unknown.
+    pub line: u32,
+}
+
+/// What has happened to a process of the target, for those who follow its runtime.
+pub enum News {
+    /// With what to add to the file's own addresses.
+    Mapped {
+        binary: Rc<Binary>,
+        bias: u64,
+    },
+    ForkedFrom(u32),
+    Exec,
+    /// It has exited, and all its samples have been seen.
+    Gone,
 }
 
 /// `None` for anonymous code.
@@ -54,6 +81,8 @@ struct Lineage {
     programs: Vec<Program>,
     /// Whether it is known to be in the target, so that its files are opened as soon as they are mapped.
     is_target: bool,
+    /// Whether all that it has mapped has been opened, and is in the news.
+    is_announced: bool,
     exited_ns: Option<u64>,
     /// Its id has gone to a process that is not followed.
     is_over: bool,
@@ -62,6 +91,8 @@ struct Lineage {
 pub struct Processes {
     system: System,
     pub files: Files,
+    /// By process id, in order.
+    pub news: Vec<(u32, News)>,
     lineages: HashMap<u32, Lineage>,
     /// Whether any process may turn out to be in the target, and not only descendants of known ones.
     follows_all: bool,
@@ -72,7 +103,7 @@ pub struct Processes {
 impl Processes {
     pub fn new(system: System, follows_all: bool, max_open_files: usize) -> Self {
         let files = Files::new(system.clone(), max_open_files);
-        Self { system, files, lineages: HashMap::new(), follows_all, gap_ns: None }
+        Self { system, files, news: Vec::new(), lineages: HashMap::new(), follows_all, gap_ns: None }
     }
 
     /// Follows a process whose exec is among the changes to come.
@@ -85,11 +116,25 @@ impl Processes {
     /// Follows a running process of the target, and opens its files now if `open_files` says so.
     pub fn adopt(&mut self, pid: u32, open_files: bool) {
         self.read_from_proc(pid, 0);
+        self.lineages.entry(pid).or_default().is_target = true;
+        if open_files {
+            self.announce(pid);
+        }
+    }
+
+    fn announce(&mut self, pid: u32) {
         let lineage = self.lineages.entry(pid).or_default();
         lineage.is_target = true;
-        for mapping in lineage.programs.iter().filter(|_| open_files).flat_map(|program| program.image.current()) {
-            mapping.source.as_ref().map(|source| self.files.binary(source, pid, mapping));
+        if !std::mem::replace(&mut lineage.is_announced, true) {
+            for mapping in lineage.programs.last().iter().flat_map(|program| program.image.current()) {
+                self.news.extend(open(&mut self.files, pid, mapping));
+            }
         }
+    }
+
+    /// The root directory that a process has, or had.
+    pub fn root_of(&self, pid: u32) -> Option<Arc<Root>> {
+        self.lineages.get(&pid)?.programs.last()?.root.clone()
     }
 
     /// Applies the next change, and says whether it gave addresses of the target a new meaning.
@@ -120,9 +165,11 @@ impl Processes {
             }
             _ => {}
         }
-        let lineage = self.lineages.entry(pid).or_default();
-        lineage.is_target = true;
-        let program = lineage.programs.iter().rfind(|program| program.since_ns <= time_ns);
+        self.announce(pid);
+        let program = self
+            .lineages
+            .get(&pid)
+            .and_then(|lineage| lineage.programs.iter().rfind(|program| program.since_ns <= time_ns));
         AddressSpace { files: &mut self.files, image: program.map(|program| &program.image), pid, time_ns }
     }
 
@@ -137,7 +184,9 @@ impl Processes {
             }
             // Other threads may have outlived the first. If so, look again later.
             lineage.exited_ns = Some(clock::monotonic_ns());
-            !lineage.is_over && self.system.is_running(pid)
+            let is_running = !lineage.is_over && self.system.is_running(pid);
+            self.news.extend((lineage.is_target && !is_running).then_some((pid, News::Gone)));
+            is_running
         });
     }
 
@@ -152,12 +201,18 @@ impl Processes {
         let inherited = self.followed(parent).and_then(|parent| {
             let latest = parent.programs.last()?;
             let (root, image) = (latest.root.clone(), latest.image.forked());
-            Some((Program { since_ns: time_ns, complete_at_ns: latest.complete_at_ns, root, image }, parent.is_target))
+            Some((
+                Program { since_ns: time_ns, complete_at_ns: latest.complete_at_ns, root, image },
+                parent.is_target,
+                parent.is_announced,
+            ))
         });
-        if let Some((program, is_target)) = inherited {
+        if let Some((program, is_target, is_announced)) = inherited {
             let lineage = self.lineages.entry(pid).or_default();
             lineage.programs.push(program);
-            (lineage.is_target, lineage.exited_ns, lineage.is_over) = (is_target, None, false);
+            (lineage.is_target, lineage.is_announced, lineage.exited_ns, lineage.is_over) =
+                (is_target, is_announced, None, false);
+            self.news.extend(is_target.then_some((pid, News::ForkedFrom(parent))));
         } else if let Some(lineage) = self.followed(pid) {
             lineage.is_over = lineage.exited_ns.is_some();
         }
@@ -166,6 +221,8 @@ impl Processes {
     fn exec(&mut self, pid: u32, time_ns: u64) {
         if self.follows_all || self.followed(pid).is_some() {
             let lineage = self.lineages.entry(pid).or_default();
+            lineage.is_announced = lineage.is_target;
+            self.news.extend(lineage.is_target.then_some((pid, News::Exec)));
             // A process that is gone already most likely kept the root that it had.
             let root = self.files.root_of(pid).or_else(|| lineage.programs.last()?.root.clone());
             lineage.programs.push(Program {
@@ -182,12 +239,11 @@ impl Processes {
         let program = lineage.programs.last_mut()?;
         let mapping = backed(&mut self.files, program.root.as_ref(), mapped, time_ns, time_ns);
         // At first sight, since a short-lived process's file may be deleted before its samples are read.
-        let opened = mapping
-            .source
-            .as_ref()
-            .filter(|_| lineage.is_target)
-            .map(|source| self.files.binary(source, pid, &mapping));
-        Some(program.image.map(mapping) && opened.is_some())
+        let is_targets_file = lineage.is_target && mapping.source.is_some();
+        if is_targets_file {
+            self.news.extend(open(&mut self.files, pid, &mapping));
+        }
+        Some(program.image.map(mapping) && is_targets_file)
     }
 
     fn read_from_proc(&mut self, pid: u32, since_ns: u64) {
@@ -198,12 +254,18 @@ impl Processes {
         let lineage = self.lineages.entry(pid).or_default();
         // No exit will be reported of a process that is gone already.
         lineage.exited_ns = lineage.exited_ns.or(lines.is_empty().then_some(now_ns));
-        lineage.is_over = false;
+        (lineage.is_over, lineage.is_announced) = (false, false);
         for line in lines {
             program.image.map(backed(&mut self.files, program.root.as_ref(), mapped(line), 0, now_ns));
         }
         lineage.programs.push(program);
     }
+}
+
+fn open(files: &mut Files, pid: u32, mapping: &Mapping<Backing>) -> Option<(u32, News)> {
+    let binary = files.binary(mapping.source.as_ref()?, pid, mapping);
+    let bias = binary.elf.as_ref()?.bias(mapping.start, mapping.file_offset)?;
+    Some((pid, News::Mapped { binary, bias }))
 }
 
 /// A mapping from `/proc`, as the side band would have reported it.

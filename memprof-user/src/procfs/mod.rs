@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use cpus::Pmu;
 pub use kernel::Release;
-pub use processes::{MapsLine, ThreadTimes};
+pub use processes::{Identity, MapsLine, ThreadTimes};
 
 #[derive(Clone, Debug)]
 pub struct System {

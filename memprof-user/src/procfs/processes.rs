@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use super::{System, keyed_number, numbered_entries};
+use super::{System, numbered_entries};
 
 /// An executable mapping.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,7 +45,50 @@ pub struct ThreadTimes {
     pub waited_ns: u64,
 }
 
+/// Who a process is: its effective ids, and the id that it knows itself by.
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    pub uid: u32,
+    pub gid: u32,
+    pub own_pid: u32,
+}
+
 impl System {
+    /// The words after `key` in the process's status.
+    fn status_words(&self, pid: u32, key: &str) -> Option<Vec<String>> {
+        let status = self.text(format!("proc/{pid}/status"))?;
+        Some(
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(key))?
+                .split_ascii_whitespace()
+                .map(str::to_owned)
+                .collect(),
+        )
+    }
+
+    pub fn identity(&self, pid: u32) -> Option<Identity> {
+        let effective = |key| self.status_words(pid, key)?.get(1)?.parse().ok();
+        let own_pid = self.status_words(pid, "NSpid:").and_then(|ids| ids.last()?.parse().ok()).unwrap_or(pid);
+        Some(Identity { uid: effective("Uid:")?, gid: effective("Gid:")?, own_pid })
+    }
+
+    pub fn catches_signal(&self, pid: u32, signal: i32) -> bool {
+        let caught = self.status_words(pid, "SigCgt:").and_then(|words| u64::from_str_radix(words.first()?, 16).ok());
+        caught.is_some_and(|caught| caught >> (signal - 1) & 1 != 0)
+    }
+
+    pub fn is_stopped(&self, pid: u32) -> bool {
+        self.stat_field(pid, 3).is_some_and(|state| state.eq_ignore_ascii_case("t"))
+    }
+
+    /// Whether its arguments or its environment hold this text. The process can make this block.
+    pub fn was_started_with(&self, pid: u32, text: &str) -> bool {
+        ["cmdline", "environ"]
+            .iter()
+            .any(|file| self.text(format!("proc/{pid}/{file}")).is_some_and(|all| all.contains(text)))
+    }
+
     pub fn pids(&self) -> Vec<u32> {
         numbered_entries(&self.path("proc"))
     }
@@ -76,7 +119,7 @@ impl System {
 
     /// The process that a process or thread id belongs to.
     pub fn process_of(&self, id: u32) -> Option<u32> {
-        keyed_number(&self.text(format!("proc/{id}/status"))?, "Tgid:").map(|pid| pid as u32)
+        self.status_words(id, "Tgid:")?.first()?.parse().ok()
     }
 
     pub fn process_name(&self, pid: u32) -> Option<String> {

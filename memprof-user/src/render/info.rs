@@ -66,7 +66,7 @@ fn processes(recording: &Recording) -> String {
     let rows: Vec<Vec<_>> = [head.collect()].into_iter().chain(order.iter().take(PROCESSES_SHOWN).map(row)).collect();
     match order.len() {
         0 => String::new(),
-        ..=PROCESSES_SHOWN => table(&rows, &[1]),
+        1..=PROCESSES_SHOWN => table(&rows, &[1]),
         all => format!("{}  and {} more; --json lists them all\n", table(&rows, &[1]), all - PROCESSES_SHOWN),
     }
 }

@@ -8,3 +8,4 @@ pub mod ratio;
 pub mod report;
 pub mod summary;
 pub mod text;
+pub mod top;

@@ -1,9 +1,10 @@
 //! The summary that `profile` ends with, and that `summary.txt` holds.
 
 use super::text::{amount, clipped, count, duration, figure, percent, printable, table};
-use crate::analysis::top;
+use super::top;
+use crate::analysis::top::Table;
 use crate::analysis::totals::{Totals, cpi};
-use crate::model::{self, Kind, Recording};
+use crate::model::{self, Recording};
 
 const HOTTEST: usize = 10;
 const NAME_WIDTH: usize = 100;
@@ -23,28 +24,22 @@ pub fn headline(recording: &Recording) -> String {
 
 /// `cpu` if it has samples, or else the first event that has.
 pub fn main_event(recording: &Recording) -> Option<u32> {
-    let events = recording.event_index(model::CPU).into_iter().chain(0..recording.events.len() as u32);
-    events.into_iter().find(|&event| recording.samples_of(event).any(|sample| sample.value > 0))
+    [model::CPU]
+        .into_iter()
+        .chain(recording.events.iter().map(|event| &*event.name))
+        .find_map(|name| recording.sampled_event(name))
 }
 
+/// Inlined code counts as its holder's, or in C++ and Rust the ten would all be one-line helpers.
 fn hottest(recording: &Recording) -> String {
-    let Some(event) = main_event(recording) else { return String::new() };
-    let all = Totals::of(recording, event).all.value;
-    let row = |row: &top::Row<'_>| {
-        let kernel = if row.kind == Kind::Kernel { " [kernel]" } else { "" };
-        vec![percent(row.own.value, all), percent(row.total.value, all), clipped(row.name, NAME_WIDTH) + kernel]
-    };
-    let head = [
-        "self",
-        "total",
-        &format!("hottest functions by {}, with what is inlined in them", recording.events[event as usize].name),
-    ]
-    .map(str::to_owned)
-    .to_vec();
-    let functions = top::functions(recording, event, false);
-    let rows: Vec<_> =
-        [head].into_iter().chain(functions.iter().filter(|row| row.own.value > 0).take(HOTTEST).map(row)).collect();
-    if rows.len() > 1 { table(&rows, &[2]) } else { String::new() }
+    let mut functions = main_event(recording).map(|event| Table::new(recording, event, false));
+    functions.iter_mut().for_each(|functions| functions.rows.retain(|row| row.share.own.value > 0));
+    let functions = functions.filter(|functions| !functions.rows.is_empty());
+    functions
+        .map(|functions| {
+            format!("  The hottest functions, with the code inlined in them:\n{}", top::text(&functions, HOTTEST))
+        })
+        .unwrap_or_default()
 }
 
 pub fn totals(recording: &Recording) -> String {

@@ -23,7 +23,7 @@ pub fn name_from_directories(recording: &mut Recording, directories: &[PathBuf])
     for directory in directories {
         ensure!(
             directory.exists(),
-            "--symbols {}: no such directory. Name one that holds the unstripped files",
+            "--symbols {}: no such directory. SourceLine one that holds the unstripped files",
             directory.display()
         );
         for (path, build_id) in files_with_build_ids(directory) {
@@ -37,7 +37,7 @@ pub fn name_from_directories(recording: &mut Recording, directories: &[PathBuf])
         }
     }
     // A stripped copy may lie beside the debug file, so the fullest answer wins.
-    let mut best = BTreeMap::<usize, Vec<super::Name>>::new();
+    let mut best = BTreeMap::<usize, Vec<super::SourceLine>>::new();
     for (reply, locations) in namer.finish() {
         for (location, names) in
             locations.into_iter().zip(reply.names.unwrap_or_default()).filter(|(_, names)| !names.is_empty())
@@ -51,7 +51,7 @@ pub fn name_from_directories(recording: &mut Recording, directories: &[PathBuf])
     let mut functions: HashMap<Function, u32> = recording.functions.iter().cloned().zip(0..).collect();
     let named = best.len();
     for (location, names) in best {
-        let frame = |name: super::Name| {
+        let frame = |name: super::SourceLine| {
             let function = Function { name: name.function, file: name.file, kind: Kind::Native };
             let function = *functions.entry(function).or_insert_with_key(|function| {
                 recording.functions.push(function.clone());

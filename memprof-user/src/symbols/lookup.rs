@@ -2,16 +2,17 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use blazesym::helper::read_elf_build_id_from_mmap;
-use blazesym::symbolize::source::{Elf, Source};
+use blazesym::symbolize::source::{self, Source};
 use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 
 use super::debuginfod::Client;
 use super::exports::Exports;
-use super::{Address, Name, Names, Request, debug_file, plt};
-use crate::process::VDSO;
+use super::{Address, Names, Request, debug_file, plt};
+use crate::process::{Elf, GoTable, SourceLine, TargetFile, VDSO};
 use crate::sys::target_file::own_path;
 
 /// Longer names are cut. Demangled templates can run to megabytes.
@@ -46,10 +47,13 @@ pub fn names(request: &Request, servers: &mut Client) -> Result<Names> {
             Some(frames(&symbol, exports.name_at(symbol.addr)))
         })
     };
-    let plain = |function: String| vec![Name { function, file: String::new(), line: 0 }];
+    let plain = |function: String| vec![SourceLine { function, file: String::new(), line: 0 }];
     let stubs = plt::Stubs::new(&object);
+    let mut go = Elf::read(&file).and_then(|elf| GoTable::open(&Arc::new(TargetFile::open(&file).ok()?), &elf));
     let name = |&place: &Address| match stubs.target(place.address) {
-        plt::Target::NotAStub => by_symbol(place).or_else(|| Some(plain(exports.name_at(place.function?)?.to_owned()))),
+        plt::Target::NotAStub => (go.as_mut().and_then(|go| go.source_lines(place.address)))
+            .or_else(|| by_symbol(place))
+            .or_else(|| Some(plain(exports.name_at(place.function?)?.to_owned()))),
         plt::Target::Symbol(name) => Some(plain(format!("{}@plt", demangled(name)))),
         plt::Target::Resolver(address) => {
             let name = exports.name_at(address).map(str::to_owned);
@@ -64,7 +68,7 @@ pub fn names(request: &Request, servers: &mut Client) -> Result<Names> {
 }
 
 fn source(file: &File, debug_syms: bool) -> Source<'static> {
-    Source::Elf(Elf { debug_syms, ..Elf::new(own_path(file)) })
+    Source::Elf(source::Elf { debug_syms, ..source::Elf::new(own_path(file)) })
 }
 
 /// A symbol without a size reaches to the next one, which may be many nameless functions away.
@@ -72,8 +76,8 @@ fn covers(symbol: &Sym<'_>, place: Address) -> bool {
     symbol.size.is_some() || place.function.is_none_or(|start| symbol.addr >= start)
 }
 
-fn frames(symbol: &Sym<'_>, exported_name: Option<&str>) -> Vec<Name> {
-    let name = |function: &str, code: Option<&CodeInfo<'_>>| Name {
+fn frames(symbol: &Sym<'_>, exported_name: Option<&str>) -> Vec<SourceLine> {
+    let name = |function: &str, code: Option<&CodeInfo<'_>>| SourceLine {
         function: function.chars().take(MAX_NAME_CHARS).collect(),
         file: code
             .map(|code| code.to_path().to_string_lossy().chars().take(MAX_NAME_CHARS).collect())

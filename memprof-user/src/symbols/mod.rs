@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use supervisor::Namer;
 
 use crate::model::{Builder, Frame, Function, Kind};
+use crate::process::SourceLine;
 
 /// The addresses of one file that need names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,15 +48,8 @@ pub struct Address {
     pub function: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Name {
-    pub function: String,
-    pub file: String,
-    pub line: u32,
-}
-
 /// The frames at each address, outermost first; none where there is no symbol.
-pub type Names = Vec<Vec<Name>>;
+pub type Names = Vec<Vec<SourceLine>>;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Reply {
@@ -68,9 +62,9 @@ pub struct Reply {
 }
 
 /// Enters the frames of one location into a recording.
-pub fn frames(builder: &mut Builder, names: Vec<Name>) -> Vec<Frame> {
-    let frame = |Name { function: name, file, line }| Frame {
-        function: builder.function(Function { name, file, kind: Kind::Native }),
+pub fn frames(builder: &mut Builder, names: Vec<SourceLine>, kind: Kind) -> Vec<Frame> {
+    let frame = |SourceLine { function: name, file, line }| Frame {
+        function: builder.function(Function { name, file, kind }),
         line,
     };
     names.into_iter().map(frame).collect()

@@ -9,4 +9,5 @@ pub mod output;
 pub mod perf;
 pub mod privileges;
 pub mod readiness;
+pub mod socket;
 pub mod target_file;

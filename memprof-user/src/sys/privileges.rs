@@ -9,6 +9,17 @@ pub fn capabilities() -> CapabilitySet {
     rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
 }
 
+/// Makes the calling thread, and no other, act as this user from now on. Its real ids stay, so the user cannot signal it.
+pub fn become_in_this_thread(uid: u32, gid: u32) -> std::io::Result<()> {
+    use rustix::thread::{self, Gid, Uid};
+    if (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()) != (uid, gid) {
+        thread::set_thread_groups(&[])?;
+        thread::set_thread_res_gid(None, Gid::from_raw(gid), None)?;
+        thread::set_thread_res_uid(None, Uid::from_raw(uid), None)?;
+    }
+    Ok(())
+}
+
 /// The user who ran memprof through sudo.
 #[derive(Clone, Copy, Debug)]
 pub struct Invoker {

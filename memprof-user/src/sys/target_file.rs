@@ -69,6 +69,23 @@ pub fn locate_in(root: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     Ok(attempt().or_else(|error| if error == rustix::io::Errno::AGAIN { attempt() } else { Err(error) })?)
 }
 
+/// As [`locate`], for an entry of a directory. A symbolic link is not followed.
+pub fn locate_entry(directory: impl AsFd, name: &Path) -> io::Result<OwnedFd> {
+    Ok(fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// Makes an empty file, and says whether it is new.
+pub fn create_entry(directory: impl AsFd, name: &str) -> io::Result<bool> {
+    match fs::openat(directory, name, OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR) {
+        Err(rustix::io::Errno::EXIST) => Ok(false),
+        created => Ok(created.map(|_| true)?),
+    }
+}
+
+pub fn remove_entry(directory: impl AsFd, name: impl AsRef<Path>) {
+    let _ = fs::unlinkat(directory, name.as_ref(), AtFlags::empty());
+}
+
 /// The path under which this process can open one of its descriptors again.
 pub fn own_path(fd: &impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
@@ -110,6 +127,12 @@ impl TargetFile {
     /// Whether it has been written to since it was opened.
     pub fn has_changed(&self) -> bool {
         !status(self).is_ok_and(|now| now.version == self.status.version)
+    }
+
+    /// Reads from `offset` to the end, or for `limit` bytes. This can block, so it belongs in an errand.
+    pub fn read_from(&self, offset: u64, limit: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; status(self)?.version.size.saturating_sub(offset).min(limit) as usize];
+        self.file().read_exact_at(&mut bytes, offset).map(|()| bytes)
     }
 
     /// Fills `buffer` from `offset`, or fails within the errands' deadline.

@@ -76,6 +76,13 @@ impl Rule {
             saved.push((register, restore));
         }
         let return_register = general(cie.return_address_register())?;
+        // A return address above the CFA was pushed before the function began, which the CFA leaves out.
+        // arm64's PLT does that on the way to glibc's lazy-binding resolver.
+        if let Some(RegisterRule::Offset(above @ 0..)) =
+            row.register(cie.return_address_register()).filter(|_| !cie.is_signal_trampoline())
+        {
+            saved.push((arch::SP as u8, Restore::Offset(above.saturating_add(8))));
+        }
         Some(Self { cfa, saved: saved.into(), return_register, is_signal: cie.is_signal_trampoline() })
     }
 

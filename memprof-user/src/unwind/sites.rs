@@ -9,13 +9,16 @@ use rustc_hash::FxHashMap;
 use super::arch;
 use super::rule::{Restore, Rule};
 use super::table::{Broken, Covered, Table};
-use crate::process::Binary;
+use crate::process::{Binary, GoTable};
 
 /// Past either bound, that cache starts again from nothing.
 const MAX_SITES: usize = 200_000;
 const MAX_TABLE_BYTES: usize = 64 << 20;
 /// How far entry code that has no unwind data, such as the dynamic loader's, is taken to reach.
 const ENTRY_CODE_BYTES: u64 = 128;
+/// Where a goroutine or a thread starts, and where Go's scheduler starts afresh on a thread's own stack.
+const GO_STARTS: [&str; 5] =
+    ["runtime.goexit", "runtime.mstart", "runtime.rt0_go", "runtime.mcall", "runtime.morestack"];
 
 #[derive(Clone, Debug)]
 pub enum Step {
@@ -24,6 +27,11 @@ pub enum Step {
     Outermost,
     /// No unwind data, and a function starts at the next byte. `makecontext` plants such a return address.
     BeforeFunction,
+    /// Go code, which always keeps frame pointers. With the bytes that its frame has at this point.
+    Go {
+        frame_bytes: u32,
+        calls_c: bool,
+    },
     NoData,
     Broken,
 }
@@ -43,6 +51,7 @@ pub struct Sites {
     /// A few hundred different rules serve all sites, and stay in the CPU's cache.
     rules: HashSet<Rc<Rule>>,
     tables: FxHashMap<u32, Option<Table>>,
+    go_tables: FxHashMap<u32, Option<GoTable>>,
     table_bytes: usize,
     context: Box<UnwindContext<usize>>,
 }
@@ -62,6 +71,7 @@ impl Sites {
     }
 
     pub fn forget(&mut self, binary: &Binary) {
+        self.go_tables.remove(&binary.id);
         self.table_bytes -= self.tables.remove(&binary.id).flatten().map_or(0, |table| table.loaded_bytes());
     }
 
@@ -69,6 +79,9 @@ impl Sites {
         let Some((elf, address)) = binary.elf.as_ref().and_then(|elf| Some((elf, elf.address_of(file_offset)?))) else {
             return Site { step: Step::NoData, is_entry: false, function: None };
         };
+        if let Some(site) = elf.go.and_then(|_| self.go_site(binary, address)) {
+            return site;
+        }
         let covered = self.look_up(binary, address);
         let addresses = covered.as_ref().ok().and_then(|covered| Some(covered.as_ref()?.addresses.clone()));
         let entry_code = elf.entry..elf.entry.saturating_add(ENTRY_CODE_BYTES);
@@ -84,6 +97,24 @@ impl Sites {
             Ok(_) => Step::NoData,
         };
         Site { step, is_entry, function: addresses.map(|addresses| addresses.start) }
+    }
+
+    fn go_site(&mut self, binary: &Binary, address: u64) -> Option<Site> {
+        if self.go_tables.values().flatten().map(GoTable::loaded_bytes).sum::<usize>() > MAX_TABLE_BYTES {
+            self.go_tables.clear();
+        }
+        let table = self
+            .go_tables
+            .entry(binary.id)
+            .or_insert_with(|| GoTable::open(binary.file.as_ref()?, binary.elf.as_ref()?))
+            .as_mut()?;
+        let function = table.function_at(address)?;
+        let name = table.name(&function).unwrap_or_default();
+        let frame_bytes = table.frame_bytes(&function, address).unwrap_or(u32::MAX);
+        let is_start = GO_STARTS.contains(&name.as_str());
+        let step =
+            if is_start { Step::Outermost } else { Step::Go { frame_bytes, calls_c: name == "runtime.asmcgocall" } };
+        Some(Site { step, is_entry: is_start, function: Some(function.entry) })
     }
 
     fn shared(&mut self, rule: Rule) -> Step {

@@ -61,7 +61,9 @@ impl Replay {
     pub fn new(captured: &Captured, events: &str) -> Self {
         let (system, events) = (System::default(), select(&[events.to_owned()]).unwrap());
         let processes = Processes::new(system.clone(), false, 64);
-        let mut collector = Collector::new(events, processes, &system, env!("CARGO_BIN_EXE_memprof").into()).unwrap();
+        let mut collector =
+            Collector::new(events, processes, &system, Default::default(), env!("CARGO_BIN_EXE_memprof").into())
+                .unwrap();
         collector.start_ns = clock::monotonic_ns();
         collector.processes.expect(PID);
         let mut replay = Self { collector };
@@ -79,10 +81,13 @@ impl Replay {
     pub fn sample(&mut self, time: u64, snapshot: &Snapshot, adjust: impl FnOnce(&mut Sample)) {
         let mut sample = Sample { time_ns: self.collector.start_ns + time, ..snapshot.sample };
         adjust(&mut sample);
-        self.collector.add_sample(&sample, &snapshot.pages, &mut |_| None);
+        self.collector.add_sample(
+            memprof::unwind::Snapshot { sample: &sample, pages: &snapshot.pages, script: &[] },
+            &mut |_| None,
+        );
     }
 
     pub fn finish(self) -> Recording {
-        self.collector.finish(Run::default())
+        self.collector.finish(Run::default()).0
     }
 }

@@ -2,7 +2,7 @@
 
 use framehop::{ExplicitModuleSectionInfo, Module, Unwinder as _, UnwinderNative};
 use memprof::process::Mapped;
-use memprof::unwind::Unwinder;
+use memprof::unwind::{Snapshot, Unwinder};
 use object::{Object, ObjectSection};
 
 use crate::capture::{Captured, PID, Replay};
@@ -44,7 +44,10 @@ fn framehop_finds_the_same_frames() {
 
     let (mut replay, mut frames) = (Replay::new(&captured, "cpu"), Vec::new());
     let mut space = replay.collector.processes.at(PID, u64::MAX);
-    assert_eq!(Unwinder::default().unwind(&sample, pages, &mut space, &mut frames), Ok(()));
+    assert_eq!(
+        Unwinder::default().unwind(Snapshot { sample: &sample, pages, script: &[] }, &mut space, &mut frames),
+        Ok(())
+    );
     assert_eq!(frames.iter().map(|frame| frame.address).collect::<Vec<_>>(), expected);
     assert!(expected.len() >= 5);
 }

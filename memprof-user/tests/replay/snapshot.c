@@ -11,10 +11,10 @@
 static uintptr_t top;
 static uint64_t copy[8192];
 
-static inline __attribute__((always_inline)) void snapshot(void) {
-    static ucontext_t context;
+static ucontext_t context;
+
+static FRAME void print_snapshot(void) {
     static uint64_t registers[34];
-    getcontext(&context);
 #ifdef __aarch64__
     memcpy(registers, context.uc_mcontext.regs, 31 * sizeof(uint64_t));
     uintptr_t sp = registers[31] = context.uc_mcontext.sp;
@@ -33,8 +33,8 @@ static inline __attribute__((always_inline)) void snapshot(void) {
     printf("\n");
 }
 
-static FRAME void flowing(void) { snapshot(); }
-static FRAME void stalled(void) { snapshot(); }
+static FRAME void flowing(void) { getcontext(&context), print_snapshot(); }
+static FRAME void stalled(void) { getcontext(&context), print_snapshot(); }
 
 static FRAME void parent(void) {
     flowing();

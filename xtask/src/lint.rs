@@ -1,0 +1,49 @@
+//! Formatting, linters and type checkers, for every language in the project.
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::tools;
+
+const NODE_TOOLS: [&str; 4] = ["eslint@9", "@eslint/js@9", "globals@16", "typescript@5"];
+
+pub fn run(shell: &Shell) -> Result<()> {
+    tools::rust_components(shell)?;
+    cmd!(shell, "cargo fmt --all --check").run()?;
+    cmd!(shell, "cargo clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
+    let sources = |patterns: &[&str]| -> Result<Vec<String>> {
+        Ok(cmd!(shell, "git ls-files --cached --others --exclude-standard {patterns...}")
+            .read()?
+            .lines()
+            .map(str::to_owned)
+            .collect())
+    };
+    let (scratch, tools) = (shell.create_temp_dir()?, tools::directory());
+    let scratch = scratch.path();
+
+    let c = sources(&["*.c", "*.cc"])?;
+    cmd!(shell, "clang-tidy --quiet {c...} -- -D_GNU_SOURCE -Wall -Wextra").run()?;
+
+    let (python, linters) =
+        (&sources(&["*.py"])?, tools::conda_environment(shell, "python-linters", &["ruff", "mypy"])?);
+    cmd!(shell, "{linters}/bin/ruff check --no-cache {python...}").run()?;
+    cmd!(shell, "{linters}/bin/mypy --strict --cache-dir {scratch} {python...}").run()?;
+
+    let (go, java) = (sources(&["*.go"])?, sources(&["*.java"])?);
+    ensure!(cmd!(shell, "gofmt -l {go...}").read()?.is_empty(), "run gofmt");
+    cmd!(shell, "go vet -C tests/workloads/go ./...").run()?;
+    cmd!(shell, "javac -Xlint:all -Werror -d {scratch} {java...}").run()?;
+
+    let (scripts, node) = (&sources(&["*.js"])?, tools.join("node"));
+    if !node.join("node_modules/.bin/tsc").exists() {
+        cmd!(shell, "npm install --silent --no-audit --no-fund --prefix {node} {NODE_TOOLS...}").run()?;
+    }
+    cmd!(shell, "{node}/node_modules/.bin/eslint --config xtask/eslint.config.cjs {scripts...}")
+        .env("NODE_PATH", node.join("node_modules"))
+        .run()?;
+    for script in scripts {
+        cmd!(shell, "{node}/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2022 {script}")
+            .run()?;
+    }
+    Ok(())
+}
