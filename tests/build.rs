@@ -18,10 +18,12 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("stacks-fp", "stacks", "-fno-builtin -fno-omit-frame-pointer"),
     ("pages", "pages", ""),
     ("lifecycle", "lifecycle", ""),
-    ("libraries", "libraries", ""),
+    ("libraries", "libraries", "-Wl,-rpath,$ORIGIN"),
     ("libfirst.so", "plugin", "-shared -fPIC -DNAME=first_work"),
     ("libother.so", "plugin", "-shared -fPIC -DNAME=other_work"),
     ("own-jit", "own_jit", ""),
+    ("holding", "holding", "-fno-builtin"),
+    ("heap-calls", "heap_calls", "-fno-builtin"),
     ("waiting", "waiting", ""),
     ("as-nobody", "as_nobody", ""),
 ];

@@ -3,6 +3,7 @@
 #![cfg_attr(not(test), no_std)]
 
 mod byte_sampler;
+pub mod heap;
 mod loss;
 mod records;
 mod script;

@@ -27,6 +27,7 @@ losses! {
     ProcessTableFull "process-table-full" "not followed: the target has too many processes at once",
     BlockTableFull "block-table-full" "lost: the target has too many threads for off-cpu",
     BlockMissed "block-missed" "lost: a thread woke before its stack was taken",
+    HeapTableFull "heap-table-full" "missing from heap-live: the heap library has too many sampled blocks at once",
     MappingsLost "mappings-lost" "records of new mappings were lost; memprof read /proc again",
     FileGone "file-gone" "no names: a mapped file was gone, or did not answer, when memprof opened it",
     FileUnreadable "file-unreadable" "no names: a mapped file is damaged, or was rewritten in place",

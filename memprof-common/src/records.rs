@@ -10,6 +10,19 @@ pub mod kind {
     pub const WOKE: u32 = 3;
     pub const SCRIPT_STACK: u32 = 4;
     pub const CODE: u32 = 5;
+
+    // The rest are a `Notice`.
+    /// The first page and the number of pages. It has a process only if that one is ending.
+    pub const PAGES_FREED: u32 = 6;
+    /// The address of a sampled block of the heap.
+    pub const BLOCK_FREED: u32 = 7;
+    pub const BLOCK_KEPT: u32 = 8;
+    /// The bytes and the blocks.
+    pub const HEAP_TOTALS: u32 = 9;
+    pub const EXEC: u32 = 10;
+    /// The process's last thread is exiting.
+    pub const ENDING: u32 = 11;
+    pub const OOM_KILL: u32 = 12;
 }
 
 /// What a thread was doing when it was sampled, as far as its stack is concerned.
@@ -35,6 +48,10 @@ pub const STACK_PAGE: usize = 4096;
 pub const MAX_STACK_PAGES: usize = 64;
 /// The pages that are copied of a stack whose top is not in reach.
 pub const OTHER_STACK_PAGES: usize = 16;
+/// A stack that is deeper than `MAX_STACK_PAGES` but no deeper than this may owe that to one large frame...
+pub const SPLIT_STACK_BYTES: u64 = 2 << 20;
+/// ...so this many of the pages are taken from its top.
+pub const UPPER_PAGES: u64 = 16;
 /// The kernel's own default limit on a call chain, `kernel.perf_event_max_stack`.
 pub const MAX_CHAIN: usize = 127;
 /// Enough words for the user registers of x86-64 and of arm64.
@@ -64,10 +81,23 @@ pub struct Sample {
     pub running_ns: u64,
     /// If not 0, repeats of this stack are counted in the map under this key.
     pub count_key: u64,
+    /// If not 0, the block of pages or of the heap that is to be followed to its free.
+    pub block: u64,
+    /// In pages, or for the heap in bytes.
+    pub block_size: u64,
+    /// Whether the kernel can move these pages, as it can anonymous ones and the page cache.
+    pub is_movable: u64,
+    /// The bytes in use of the process's first stack; 0 if the thread is on another.
+    pub stack_depth: u64,
     pub process_name: [u8; 16],
     pub thread_name: [u8; 16],
     /// The address of the first byte of the live stack's first page.
     pub stack_base: u64,
+    /// The pages from this one on lie `gap_bytes` higher: of a very deep stack, only the two ends are copied.
+    pub first_upper_page: u64,
+    pub gap_bytes: u64,
+    /// Whether the gap is one that user space has said holds no frames.
+    pub gap_is_known: u64,
     pub stack_top: u64,
     pub thread_pointer: u64,
     /// One bit for each copied page that could not be read.
@@ -124,7 +154,31 @@ pub struct Woke {
     pub value: u64,
 }
 
-const _: () = assert!(size_of::<Sample>() == 2472);
+impl Sample {
+    /// The address of one of the pages to copy.
+    #[inline(always)]
+    pub fn page_address(&self, index: u64) -> u64 {
+        // All ones from the first upper page on. A branch would double the verifier's work for every page.
+        let is_upper = (self.first_upper_page.wrapping_sub(index + 1) as i64 >> 63) as u64;
+        self.stack_base.wrapping_add(index * STACK_PAGE as u64).wrapping_add(self.gap_bytes & is_upper)
+    }
+}
+
+/// Something that happened, with two values whose meaning depends on the kind.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Notice {
+    pub kind: u32,
+    /// 0 if it has no process.
+    pub pid: u32,
+    pub process_start_ns: u64,
+    pub time_ns: u64,
+    pub first: u64,
+    pub second: u64,
+}
+
+const _: () = assert!(size_of::<Notice>() == 40);
+const _: () = assert!(size_of::<Sample>() == 2528);
 const _: () = assert!(size_of::<ThreadEnd>() == 48 + size_of::<Process>());
 const _: () = assert!(size_of::<Woke>() == 32);
 const _: () = assert!(MAX_STACK_PAGES <= u64::BITS as usize);

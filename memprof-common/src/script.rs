@@ -5,6 +5,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::mix;
+
 /// The most frames of an interpreter in one stack, with the anchors between them.
 pub const MAX_SCRIPT_FRAMES: usize = 512;
 /// The most of a process's thread states that are searched for the sampled thread's.
@@ -87,6 +89,7 @@ pub struct PythonLayout {
     pub entry: u32,
     pub frame_previous: u32,
     pub frame_code: u32,
+    pub frame_globals: u32,
     pub frame_instruction: u32,
     /// The byte with the flag or the owner. It and the fields above lie within `frame_bytes`.
     pub frame_mark: u32,
@@ -99,6 +102,7 @@ pub struct PythonLayout {
     pub code_instructions: u32,
     pub ascii_text: u32,
     pub other_text: u32,
+    pub padding: u32,
 }
 
 pub mod frame_kind {
@@ -197,6 +201,10 @@ pub struct PythonWalk {
     interpreter: u64,
     call: u64,
     frame: u64,
+    /// Of the current frame.
+    code: u64,
+    instruction: u64,
+    mark: u64,
     /// The start of the structure that was read last.
     words: [u64; 32],
 }
@@ -255,35 +263,45 @@ impl PythonWalk {
         self.words[(offset as usize / 8) & 31] >> (offset % 8 * 8)
     }
 
-    /// Adds one frame to `stack`. Returns its key if it is a Python function's, which [`Self::describe`] can then describe.
+    /// Moves on to the next frame. If it is a Python function's, returns a hash of its code's and its globals'
+    /// addresses, and [`Self::push_frame`] has to follow.
     #[inline(always)]
     pub fn next_frame(&mut self, memory: &impl Memory, stack: &mut ScriptStack) -> Option<u64> {
         let frame = self.frame;
         self.load(memory, frame, self.layout.frame_bytes as usize);
         self.frame = self.field(self.layout.frame_previous);
-        let mark = self.field(self.layout.frame_mark) & 0xff;
-        if self.layout.entry == entry::SHIM && mark >= SHIM_OWNER {
+        self.mark = self.field(self.layout.frame_mark) & 0xff;
+        if self.layout.entry == entry::SHIM && self.mark >= SHIM_OWNER {
             stack.push(frame, 0, frame_kind::ANCHOR);
             return None;
         }
         // The low bits of a reference say how it is counted.
-        let (code, at) = (self.field(self.layout.frame_code) & !3, self.field(self.layout.frame_instruction));
-        let first_instruction = code + u64::from(self.layout.code_instructions);
-        let instruction = if self.layout.code_instructions == 0 { at } else { at.wrapping_sub(first_instruction) / 2 };
-        self.load(memory, code, CODE_BYTES);
-        // A freed code object's address goes to the next one, so the key takes in what it points to.
-        let mut key = crate::mix(crate::mix(self.salt, code), self.field(self.layout.code_name));
-        key = crate::mix(crate::mix(key, self.field(self.layout.code_file)), self.field(self.layout.code_lines));
-        key = crate::mix(key, self.field(self.layout.code_first_line) & 0xffff_ffff);
-        stack.push(key, instruction as u32, frame_kind::PYTHON);
-        if self.layout.entry == entry::EVERY_FRAME || self.layout.entry == entry::FLAGGED && mark != 0 {
+        self.code = self.field(self.layout.frame_code) & !3;
+        let (at, first) =
+            (self.field(self.layout.frame_instruction), self.code + u64::from(self.layout.code_instructions));
+        self.instruction = if self.layout.code_instructions == 0 { at } else { at.wrapping_sub(first) / 2 };
+        Some(mix(mix(self.salt, self.code), self.field(self.layout.frame_globals)))
+    }
+
+    /// Reads the frame's code object, and returns its key. A freed one's address goes to the next, so the key takes in what it points to.
+    #[inline(always)]
+    pub fn identify(&mut self, memory: &impl Memory) -> u64 {
+        self.load(memory, self.code, CODE_BYTES);
+        let key =
+            mix(mix(mix(self.salt, self.code), self.field(self.layout.code_name)), self.field(self.layout.code_file));
+        mix(mix(key, self.field(self.layout.code_lines)), self.field(self.layout.code_first_line) & 0xffff_ffff)
+    }
+
+    #[inline(always)]
+    pub fn push_frame(&mut self, memory: &impl Memory, key: u64, stack: &mut ScriptStack) {
+        stack.push(key, self.instruction as u32, frame_kind::PYTHON);
+        if self.layout.entry == entry::EVERY_FRAME || self.layout.entry == entry::FLAGGED && self.mark != 0 {
             stack.push(self.call, 0, frame_kind::ANCHOR);
             self.call = memory.word(self.call + u64::from(self.layout.call_previous));
         }
-        Some(key)
     }
 
-    /// Fills in the function of the frame that was added last, and returns how many of the record's bytes are in use.
+    /// Fills in the function that was identified last, and returns how many of the record's bytes are in use.
     #[inline(always)]
     pub fn describe(&self, memory: &impl Memory, key: u64, code: &mut Code) -> usize {
         (code.kind, code.key) = (crate::kind::CODE, key);
@@ -318,4 +336,4 @@ pub fn at_most<const LIMIT: usize>(value: u64) -> usize {
 }
 
 const _: () = assert!(size_of::<ScriptStack>() == ScriptStack::HEADER_BYTES + MAX_SCRIPT_FRAMES * 16);
-const _: () = assert!(size_of::<Runtime>() == 160);
+const _: () = assert!(size_of::<Runtime>() == 168);

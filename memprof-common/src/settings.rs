@@ -29,6 +29,7 @@ pub mod slot {
     pub const PAGE_ALLOC: u32 = 1;
     pub const PAGE_FREE: u32 = 2;
     pub const OFF_CPU: u32 = 3;
+    pub const HEAP_ALLOC: u32 = 4;
     /// This and the following slots go to perf counters, in the order asked for.
     pub const FIRST_COUNTER: u32 = 8;
     pub const COUNT: u32 = 32;
@@ -58,6 +59,14 @@ pub struct Settings {
     pub may_read_user: u32,
     /// The number of rings in use, less one. The number is a power of two.
     pub ring_mask: u32,
+    /// Whether sampled pages are followed to their frees.
+    pub follows_pages: u32,
+    /// The words of the table that has one bit for each page.
+    pub page_words: u32,
+    /// Whether frees are counted and sampled where they happen.
+    pub samples_frees: u32,
+    /// Whether execs and exits are reported, which following memory needs.
+    pub reports_lives: u32,
     pub layout: Layout,
 }
 
@@ -73,6 +82,10 @@ pub struct Layout {
     pub task_group_leader: u32,
     pub task_thread_pid: u32,
     pub task_start_time: u32,
+    pub task_start_boottime: u32,
+    pub task_stack: u32,
+    pub task_signal: u32,
+    pub signal_live: u32,
     pub task_comm: u32,
     pub task_in_execve: u32,
     pub task_in_execve_mask: u32,
@@ -91,10 +104,13 @@ pub struct Layout {
     pub regs_sp: u32,
     pub regs_ip: u32,
     pub regs_fp: u32,
+    /// The first argument of a call.
+    pub regs_argument: u32,
+    pub padding: u32,
     /// The bytes of one entry of the table of all pages, `struct page`.
     pub page_struct_size: u32,
     /// The bytes below the stack pointer that a function may use.
     pub red_zone: u32,
 }
 
-const _: () = assert!(size_of::<Settings>() == 64 + size_of::<Layout>());
+const _: () = assert!(size_of::<Settings>() == 80 + size_of::<Layout>());

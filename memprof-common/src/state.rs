@@ -10,6 +10,7 @@ pub struct Process {
     pub pid: u32,
     /// 0 for the launched command until its exec: before that it runs memprof's code.
     pub active: u32,
+    /// Since boot, as `/proc` has it.
     pub start_ns: u64,
     /// Exact bytes of pages that it allocated, and that it freed.
     pub page_bytes: [u64; 2],

@@ -62,7 +62,7 @@ pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> bool {
     let process = Process {
         pid: leader.tid(),
         active: active.into(),
-        start_ns: leader.start_ns(),
+        start_ns: leader.start_since_boot_ns(),
         page_bytes: [0; 2],
         name: leader.name(),
     };

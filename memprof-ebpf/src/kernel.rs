@@ -141,6 +141,17 @@ impl Task {
     }
 
     #[inline(always)]
+    pub fn start_since_boot_ns(self) -> u64 {
+        self.field(setting!(layout.task_start_boottime))
+    }
+
+    /// Whether every thread of its process has begun to exit.
+    #[inline(always)]
+    pub fn is_last_to_exit(self) -> bool {
+        read::<u32>(self.field(setting!(layout.task_signal)), setting!(layout.signal_live)) == 0
+    }
+
+    #[inline(always)]
     pub fn name(self) -> [u8; 16] {
         self.field(setting!(layout.task_comm))
     }
@@ -206,6 +217,14 @@ impl TypedTask {
     #[inline(always)]
     pub fn untyped(self) -> Task {
         Task(self.0 as u64)
+    }
+
+    #[inline(always)]
+    pub fn has_on_its_stack(self, address: u64) -> bool {
+        // SAFETY: the verifier knows the offset, and checks the load against the task's type.
+        let bottom = unsafe { self.0.cast::<u8>().add(setting!(layout.task_stack) as usize).cast::<u64>().read() };
+        // The user registers are kept at the top.
+        address >= bottom && address < self.user_registers()
     }
 
     /// The address of the registers with which the task entered the kernel.

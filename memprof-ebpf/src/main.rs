@@ -15,6 +15,7 @@ mod maps;
 mod script;
 mod stack;
 
+mod heap;
 mod kernel_name;
 mod off_cpu;
 mod pages;

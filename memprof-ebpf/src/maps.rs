@@ -6,9 +6,9 @@ use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEU
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
-use memprof_common::{Block, Count, Loss, Process, Runtime, signal, slot};
+use memprof_common::{Block, Count, Loss, Notice, Process, Runtime, signal, slot};
 
-use crate::kernel::{add, setting};
+use crate::kernel::{add, now_ns, setting};
 
 /// The target's processes, by their ids in the initial PID namespace.
 #[map]
@@ -22,8 +22,12 @@ pub static BLOCKS: HashMap<u32, Block> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static RUNTIMES: HashMap<u32, Runtime> = HashMap::with_max_entries(4096, 0);
 
+/// By thread, the page-aligned addresses inside one large frame, which need no copying. User space enters them.
+#[map]
+pub static GAPS: HashMap<u32, [u64; 2]> = HashMap::with_max_entries(1024, 0);
+
 /// How many programs take stacks. Each has its own scratch space, since one can interrupt another.
-pub const PROGRAMS: u32 = 5;
+pub const PROGRAMS: u32 = 6;
 
 #[map]
 pub static SIGNALS: Array<u64> = Array::with_max_entries(signal::COUNT, 0);
@@ -126,4 +130,15 @@ pub fn send_bytes(data: *const c_void, size: usize) -> bool {
     let ring = ring();
     // SAFETY: the helper only reads, and the verifier checks that the bytes are there.
     unsafe { helper::bpf_ringbuf_output(ring.0, data.cast_mut(), size as u64, ring.wake_flags()) == 0 }
+}
+
+/// Sends a notice, and says whether there was room.
+#[inline(never)]
+pub fn notify(kind: u32, process: Option<&Process>, first: u64, second: u64) -> bool {
+    let (pid, process_start_ns) = process.map_or((0, 0), |process| (process.pid, process.start_ns));
+    let sent = send(&Notice { kind, pid, process_start_ns, time_ns: now_ns(), first, second });
+    if !sent {
+        count_loss(Loss::RingFull, slot::CPU, 0);
+    }
+    sent
 }

@@ -1,46 +1,149 @@
-//! Counts every page that the target allocates and frees, and takes a stack every so many bytes.
+//! Counts every page that the target allocates and frees, takes a stack every so many bytes, and
+//! reports when a sampled page is freed, by whomever.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{map, raw_tracepoint};
-use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
-use memprof_common::{ByteSampler, slot};
+use memprof_common::{ByteSampler, Process, kind, slot};
 
 use crate::filter;
-use crate::kernel::{KernelDice, add, now_ns, setting};
-use crate::maps::Entry;
+use crate::kernel::{KernelDice, Task, TypedTask, add, load, now_ns, setting};
+use crate::maps::{Entry, notify};
 use crate::stack::{Program, Scratch};
+
+const MIGRATE_MOVABLE: u64 = 1;
+/// Of a larger block, only this many words' worth of pages is followed.
+const MAX_WORDS: u64 = 33;
 
 /// One sampler for allocations and one for frees. All processes share them, so that one which
 /// allocates less than an interval in its whole life still has its fair chance.
 #[map]
 static PAGE_SAMPLERS: PerCpuArray<ByteSampler> = PerCpuArray::with_max_entries(2, 0);
 
+/// One bit for each page of the machine, set while the page belongs to a sampled block. User space knows whose it is.
+#[map]
+static SAMPLED_PAGES: Array<u64> = Array::with_max_entries(1, 0);
+
+/// The pages that a tracepoint speaks of, by their place in the kernel's table of all pages.
+#[derive(Clone, Copy)]
+struct Pages {
+    first: u64,
+    count: u64,
+}
+
+impl Pages {
+    #[inline(always)]
+    fn of(ctx: &RawTracePointContext) -> Self {
+        let (page, size) = (ctx.arg::<u64>(0), u64::from(setting!(layout.page_struct_size)));
+        // The usual size needs no division.
+        Self { first: if size == 64 { page >> 6 } else { page / size.max(1) }, count: 1 << (ctx.arg::<u64>(1) & 31) }
+    }
+}
+
+/// What to do with a block's bits. They are the block's alone, so adding and subtracting set and clear them.
+const TEST: u32 = 0;
+const SET: u32 = 1;
+const CLEAR: u32 = 2;
+
+/// Returns whether any of the pages that lie in `first`'s word was sampled.
+#[inline(always)]
+fn on_word(first: u64, count: u64, action: u32) -> u32 {
+    let Some(word) = SAMPLED_PAGES.entry(((first >> 6) % u64::from(setting!(page_words).max(1))) as u32) else {
+        return 0;
+    };
+    let (mask, now) = (u64::MAX >> (64 - count.clamp(1, 64)) << (first & 63), load(word));
+    match action {
+        SET => add(word, mask & !now),
+        CLEAR => add(word, (mask & now).wrapping_neg()),
+        _ => {}
+    }
+    (mask & now != 0).into()
+}
+
+/// Global, so that the verifier follows its loop only once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn on_block(first: u64, count: u64, action: u32) -> u32 {
+    let (mut any, end) = (0, first + count);
+    for index in 0..MAX_WORDS {
+        let start = ((first & !63) + index * 64).max(first);
+        if start >= end {
+            break;
+        }
+        any |= on_block_word(start, end - start, action);
+    }
+    any
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn on_block_word(first: u64, count: u64, action: u32) -> u32 {
+    on_word(first, count, action)
+}
+
 #[raw_tracepoint(tracepoint = "mm_page_alloc")]
 fn page_alloc(ctx: RawTracePointContext) -> u32 {
     // The tracepoint also fires for a failed allocation, with no page.
     if ctx.arg::<u64>(0) != 0 {
-        count(&ctx, slot::PAGE_ALLOC, Program::PageAlloc);
+        allocated(&ctx);
     }
-    0
-}
-
-#[raw_tracepoint(tracepoint = "mm_page_free")]
-fn page_free(ctx: RawTracePointContext) -> u32 {
-    count(&ctx, slot::PAGE_FREE, Program::PageFree);
     0
 }
 
 #[inline(always)]
-fn count(ctx: &RawTracePointContext, slot: u32, program: Program) -> Option<()> {
+fn allocated(ctx: &RawTracePointContext) -> Option<()> {
+    let (process, scratch) = count(ctx, slot::PAGE_ALLOC, Program::PageAlloc)?;
+    let (pages, follows) = (Pages::of(ctx), setting!(follows_pages) != 0);
+    if follows {
+        (scratch.sample.block, scratch.sample.block_size) = (pages.first, pages.count);
+        scratch.sample.is_movable = (ctx.arg::<u64>(3) as u32 as u64 == MIGRATE_MOVABLE).into();
+    }
+    if scratch.send_current(ctx.as_ptr(), process) && follows {
+        on_block(pages.first, pages.count, SET);
+    }
+    Some(())
+}
+
+#[raw_tracepoint(tracepoint = "mm_page_free")]
+fn page_free(ctx: RawTracePointContext) -> u32 {
+    if setting!(follows_pages) != 0 {
+        let Pages { first, count } = Pages::of(&ctx);
+        if (if count == 1 { on_word(first, 1, TEST) } else { on_block(first, count, TEST) }) != 0 {
+            // Some kernels free an exiting process's memory before they report its exit.
+            let ending = filter::current().filter(|_| Task::current().is_last_to_exit());
+            // If this is lost, the pages' next free tells.
+            if notify(kind::PAGES_FREED, ending.as_deref(), first, count) {
+                on_block(first, count, CLEAR);
+            }
+        }
+    }
+    if setting!(samples_frees) != 0
+        && let Some((process, scratch)) = count(&ctx, slot::PAGE_FREE, Program::PageFree)
+    {
+        scratch.send_current(ctx.as_ptr(), process);
+    }
+    0
+}
+
+/// Counts the pages if they are the target's doing, and starts a sample if their turn has come.
+#[inline(always)]
+fn count(
+    ctx: &RawTracePointContext,
+    slot: u32,
+    program: Program,
+) -> Option<(&'static mut Process, &'static mut Scratch)> {
     let process = filter::current()?;
+    // A raw tracepoint's arguments are on the stack, and an interrupt has a stack of its own.
+    if !TypedTask::current().has_on_its_stack(ctx.as_ptr() as u64) {
+        return None;
+    }
     let direction = slot - slot::PAGE_ALLOC;
     let bytes = setting!(page_size) << (ctx.arg::<u64>(1) & 31);
     add(&mut process.page_bytes[direction as usize], bytes);
     let widens = setting!(page_interval_widens) != 0;
-    let value = PAGE_SAMPLERS.entry(direction)?.pass(bytes, setting!(page_interval), widens, &mut KernelDice);
-    if value != 0 {
-        Scratch::claim(program, slot, value, now_ns())?.send_current(ctx.as_ptr(), process);
+    match PAGE_SAMPLERS.entry(direction)?.pass(bytes, setting!(page_interval), widens, &mut KernelDice) {
+        0 => None,
+        value => Some((process, Scratch::claim(program, slot, value, now_ns())?)),
     }
-    Some(())
 }

@@ -8,7 +8,7 @@ use memprof_common::{Loss, Process, ThreadEnd, kind, scope, signal, slot, stage}
 
 use crate::filter;
 use crate::kernel::{Task, add, now_ns, setting};
-use crate::maps::{BLOCKS, Entry, PROCESSES, RUNTIMES, SIGNALS, count_loss, send};
+use crate::maps::{BLOCKS, Entry, GAPS, PROCESSES, RUNTIMES, SIGNALS, count_loss, notify, send};
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn process_fork(ctx: RawTracePointContext) -> u32 {
@@ -40,6 +40,9 @@ fn process_exec(_ctx: RawTracePointContext) -> u32 {
         }
         (process.active, process.name) = (1, task.name());
         let _ = RUNTIMES.remove(process.pid);
+        if setting!(reports_lives) != 0 {
+            notify(kind::EXEC, Some(process), 0, 0);
+        }
     }
     0
 }
@@ -48,6 +51,19 @@ fn process_exec(_ctx: RawTracePointContext) -> u32 {
 fn process_exit(_ctx: RawTracePointContext) -> u32 {
     if let Some(process) = filter::current() {
         report_end(Task::current(), stage::EXITING, process);
+        if setting!(reports_lives) != 0 && Task::current().is_last_to_exit() {
+            notify(kind::ENDING, Some(process), 0, 0);
+        }
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "mark_victim")]
+fn process_oom(ctx: RawTracePointContext) -> u32 {
+    // The argument is the victim's id, or from Linux 6.9 on its task.
+    let victim: u64 = ctx.arg(0);
+    if let Some(process) = PROCESSES.entry(if victim >> 32 == 0 { victim as u32 } else { Task(victim).kernel_pid() }) {
+        notify(kind::OOM_KILL, Some(process), 0, 0);
     }
     0
 }
@@ -58,8 +74,9 @@ fn process_free(ctx: RawTracePointContext) -> u32 {
     let task = Task(ctx.arg(0));
     let (kernel_pid, kernel_tid) = (task.kernel_pid(), task.kernel_tid());
     let _ = BLOCKS.remove(kernel_tid);
+    let _ = GAPS.remove(kernel_tid);
     let Some(process) = PROCESSES.entry(kernel_pid) else { return 0 };
-    if kernel_tid != kernel_pid || task.start_ns() != process.start_ns {
+    if kernel_tid != kernel_pid || task.start_since_boot_ns() != process.start_ns {
         report_end(task, stage::THREAD_FREED, process);
     } else if report_end(task, stage::PROCESS_FREED, process) {
         // Otherwise its totals stay in the map, where user space finds them in the end.

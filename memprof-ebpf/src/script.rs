@@ -14,7 +14,9 @@ use crate::kernel::{UserMemory, load};
 use crate::maps::{Entry, PROGRAMS, send_bytes};
 
 const THREAD_SLOTS: u32 = 4096;
-const CODE_SLOTS: u32 = 32_768;
+const CODE_SLOTS: u32 = 16_384;
+/// For this long, code at the same address and with the same globals is taken to be the same, unread.
+const TRUST_NS: u64 = 100_000_000;
 /// In Go's `g`, the top of its stack and its saved stack pointer.
 const G_STACK_TOP: u64 = 8;
 const G_SAVED_SP: u64 = 56;
@@ -37,9 +39,17 @@ static SCRIPT_STATE: PerCpuArray<State> = PerCpuArray::with_max_entries(PROGRAMS
 #[map]
 static THREAD_STATES: Array<u64> = Array::with_max_entries(THREAD_SLOTS, 0);
 
-/// By a hash of their keys, functions that have been sent. One that is pushed out is sent again.
+#[repr(C)]
+struct Sent {
+    key: u64,
+    /// The two XORed, so that an entry which two CPUs wrote at once matches neither.
+    key_and_place: u64,
+    checked_ns: u64,
+}
+
+/// By where their code and globals are, functions that have been sent. One that is pushed out is sent again.
 #[map]
-static CODES_SENT: Array<u64> = Array::with_max_entries(CODE_SLOTS, 0);
+static CODES_SENT: Array<Sent> = Array::with_max_entries(CODE_SLOTS, 0);
 
 #[inline(always)]
 fn begin(program: u32, sample: &Sample) -> Option<&'static mut State> {
@@ -98,12 +108,19 @@ extern "C" fn python_thread_step(program: u32) -> u32 {
 #[inline(never)]
 extern "C" fn python_frame_step(program: u32) -> u32 {
     let Some(state) = SCRIPT_STATE.entry(program).filter(|state| !state.walk.is_done()) else { return 0 };
-    if let Some(key) = state.walk.next_frame(&UserMemory, &mut state.stack)
-        && let Some(sent) = CODES_SENT.entry(key as u32 % CODE_SLOTS).filter(|sent| **sent != key)
-        && send_bytes((&raw const state.code).cast(), state.walk.describe(&UserMemory, key, &mut state.code))
-    {
-        *sent = key;
+    let Some(place) = state.walk.next_frame(&UserMemory, &mut state.stack) else { return 1 };
+    let Some(sent) = CODES_SENT.entry(place as u32 % CODE_SLOTS) else { return 0 };
+    let mut key = load(&sent.key);
+    let is_known = key ^ sent.key_and_place == place;
+    if !is_known || state.stack.time_ns.wrapping_sub(sent.checked_ns) > TRUST_NS {
+        let known = core::mem::replace(&mut key, state.walk.identify(&UserMemory));
+        if is_known && known == key
+            || send_bytes((&raw const state.code).cast(), state.walk.describe(&UserMemory, key, &mut state.code))
+        {
+            *sent = Sent { key, key_and_place: key ^ place, checked_ns: state.stack.time_ns };
+        }
     }
+    state.walk.push_frame(&UserMemory, key, &mut state.stack);
     1
 }
 

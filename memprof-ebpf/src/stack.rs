@@ -7,12 +7,12 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, PerCpuArray};
 use memprof_common::{
-    COUNT_PERIOD_NS, Count, Loss, MAX_CHAIN, MAX_STACK_PAGES, OTHER_STACK_PAGES, Process, REGISTER_WORDS, STACK_PAGE,
-    Sample, context, kind, language, mix, signal, slot, user_stack,
+    COUNT_PERIOD_NS, Count, Loss, MAX_CHAIN, MAX_STACK_PAGES, OTHER_STACK_PAGES, Process, REGISTER_WORDS,
+    SPLIT_STACK_BYTES, STACK_PAGE, Sample, UPPER_PAGES, context, kind, language, mix, signal, slot, user_stack,
 };
 
 use crate::kernel::{Task, TypedTask, add, load, read, read_user, setting};
-use crate::maps::{Entry, PROGRAMS, RUNTIMES, Ring, SIGNALS, count_loss, ring, send};
+use crate::maps::{Entry, GAPS, PROGRAMS, RUNTIMES, Ring, SIGNALS, count_loss, ring, send};
 use crate::script;
 
 /// The programs that take stacks.
@@ -23,6 +23,7 @@ pub enum Program {
     PageFree,
     Switch,
     Sweep,
+    Heap,
 }
 
 #[repr(C)]
@@ -43,6 +44,8 @@ const CHAIN_BYTES: u32 = (MAX_CHAIN * 8) as u32;
 const PAGE: u64 = STACK_PAGE as u64;
 /// The entry code pops its arguments, so the stack pointer can be a little above the top.
 const ABOVE_TOP: u64 = 64;
+/// Further below the top than this, the first thread is on another stack. Nothing else is mapped so near.
+const MAX_STACK_DEPTH: u64 = 128 << 20;
 
 impl Scratch {
     /// Starts a sample that stands for `value` of the event in `slot`.
@@ -58,7 +61,8 @@ impl Scratch {
         (sample.kind, sample.slot, sample.value, sample.time_ns) = (kind::SAMPLE, slot, value, time_ns);
         (sample.enabled_ns, sample.running_ns, sample.count_key, sample.cgroup_id) = (0, 0, 0, 0);
         (sample.live_pages, sample.copied_pages, sample.kernel_len, sample.chain_len) = (0, 0, 0, 0);
-        (sample.unread_pages, sample.leaf_callers) = (0, [0; 2]);
+        (sample.unread_pages, sample.leaf_callers, sample.block, sample.stack_depth) = (0, [0; 2], 0, 0);
+        (sample.first_upper_page, sample.gap_bytes) = (0, 0);
         Some(scratch)
     }
 
@@ -74,7 +78,8 @@ impl Scratch {
         describe(sample, TypedTask::current(), process);
         // SAFETY: the helper has no preconditions.
         sample.cgroup_id = unsafe { helper::bpf_get_current_cgroup_id() };
-        if setting!(kernel_stack) != 0 {
+        // The kernel's stack says what a page is for.
+        if setting!(kernel_stack) != 0 || sample.slot == slot::PAGE_ALLOC && sample.block != 0 {
             sample.kernel_len = call_chain(ctx, &mut sample.kernel, 0);
         }
         let sent = send_user_stack(ctx, sample, self.busy - 1);
@@ -113,7 +118,10 @@ pub fn describe(sample: &mut Sample, typed: TypedTask, process: &Process) {
         let thread_top: u64 = task.field(setting!(layout.task_thread_pointer));
         let main_top = read::<u64>(mm, setting!(layout.mm_start_stack)) + ABOVE_TOP;
         sample.thread_pointer = thread_top;
-        let in_reach = |top: u64| top >= sp && top - sample.stack_base < MAX_STACK_PAGES as u64 * PAGE;
+        sample.stack_depth = Some(main_top.wrapping_sub(sp))
+            .filter(|&depth| depth < MAX_STACK_DEPTH && sample.tid == sample.pid)
+            .unwrap_or(0);
+        let in_reach = |top: u64| top >= sp && top - sample.stack_base < SPLIT_STACK_BYTES;
         let (context, top) = if in_reach(main_top) {
             (context::MAIN_STACK, main_top)
         } else if in_reach(thread_top) {
@@ -122,8 +130,26 @@ pub fn describe(sample: &mut Sample, typed: TypedTask, process: &Process) {
             (context::OTHER_STACK, sample.stack_base + OTHER_STACK_PAGES as u64 * PAGE - 1)
         };
         (sample.stack_top, sample.live_pages) = (top, ((top - sample.stack_base) / PAGE + 1) as u16);
+        if usize::from(sample.live_pages) > MAX_STACK_PAGES {
+            leave_gap(sample);
+        }
         context
     };
+}
+
+/// Leaves out the middle of a stack that is too deep to copy.
+#[inline(always)]
+fn leave_gap(sample: &mut Sample) {
+    let (base, pages) = (sample.stack_base, u64::from(sample.live_pages));
+    let excess = pages - MAX_STACK_PAGES as u64;
+    let fits =
+        |&[start, end]: &[u64; 2]| start > base && end <= sample.stack_top && end.wrapping_sub(start) / PAGE >= excess;
+    let known = GAPS.entry(sample.kernel_tid).map(|gap| *gap).filter(fits);
+    (sample.first_upper_page, sample.gap_bytes, sample.gap_is_known) = match known {
+        Some([start, end]) => ((start - base) / PAGE, end - start, 1),
+        None => (MAX_STACK_PAGES as u64 - UPPER_PAGES, excess * PAGE, 0),
+    };
+    sample.live_pages = (pages - sample.gap_bytes / PAGE) as u16;
 }
 
 /// Has the kernel walk one of the running thread's stacks, and returns the number of frames.
@@ -159,7 +185,7 @@ fn send_user_stack(ctx: *mut c_void, sample: &mut Sample, program: u32) -> bool 
     let go = runtime.filter(|runtime| runtime.language == language::GO).map(|runtime| &runtime.go);
     let is_chained = setting!(user_stack) == user_stack::FRAME_POINTERS
         || go.is_some_and(|go| (go.text_start..go.text_end).contains(&user_register(setting!(layout.regs_ip))));
-    if is_chained || go.is_some() || sample.context == context::OTHER_STACK {
+    if is_chained || go.is_some() || sample.context == context::OTHER_STACK || sample.gap_bytes != 0 {
         sample.chain_len = call_chain(ctx, &mut sample.chain, BPF_F_USER_STACK);
     }
     if let Some(go) = go.filter(|go| go.callback_end != 0) {
@@ -168,8 +194,12 @@ fn send_user_stack(ctx: *mut c_void, sample: &mut Sample, program: u32) -> bool 
     if is_chained {
         sample.context = context::FRAME_POINTERS;
         note_leaf_callers(sample);
-        // A block's length is not known yet, so there is nothing to count.
-        return if sample.slot == slot::OFF_CPU { send(sample) } else { count(sample) };
+        // A wait's length is not known yet, and a block of memory is followed on its own.
+        return if sample.slot == slot::OFF_CPU || sample.slot == slot::HEAP_ALLOC || sample.block != 0 {
+            send(sample)
+        } else {
+            count(sample)
+        };
     }
     let has_room = match runtime {
         Some(runtime) if runtime.language == language::PYTHON => {
@@ -216,7 +246,7 @@ fn copy<const PAGES: usize>(sample: &mut Sample) -> bool {
         if index >= load(&sample.live_pages).into() {
             break;
         }
-        sample.unread_pages |= read_user(page, sample.stack_base + index as u64 * PAGE) << index;
+        sample.unread_pages |= read_user(page, sample.page_address(index as u64)) << index;
     }
     sample.copied_pages = sample.live_pages;
     // SAFETY: both are a `Sample`, and the reservation is not used again.

@@ -10,6 +10,7 @@ pub mod analysis;
 pub mod bpf;
 pub mod capture;
 pub mod cli;
+pub mod experiment;
 pub mod model;
 pub mod process;
 pub mod procfs;

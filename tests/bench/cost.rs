@@ -12,8 +12,8 @@ const PROFILERS: [(&str, &str, &str); 3] = [
     ("memprof", "memprof profile -e cpu -F 997 -d 10s -p $1", "memprof-report/recording.memprof"),
     (
         "perf and inferno",
-        "perf record -q -e cpu-clock -F 997 --call-graph dwarf -p $1 -- sleep 10
-         perf script --no-inline | inferno-collapse-perf | inferno-flamegraph > perf.svg",
+        "perf record -q -o perf.data -e cpu-clock -F 997 --call-graph dwarf -p $1 -- sleep 10
+         perf script -i perf.data --no-inline | inferno-collapse-perf | inferno-flamegraph > perf.svg",
         "perf.data",
     ),
     (
@@ -77,7 +77,7 @@ pub fn start() {
         ("memprof", "memprof profile -- true"),
         (
             "perf and inferno",
-            "perf record -q -e cpu-clock -F 9999 --call-graph dwarf -- true; perf script | inferno-collapse-perf | inferno-flamegraph > perf.svg",
+            "perf record -q -o perf.data -e cpu-clock -F 9999 --call-graph dwarf -- true; perf script -i perf.data | inferno-collapse-perf | inferno-flamegraph > perf.svg",
         ),
         ("samply", "samply record --save-only --unstable-presymbolicate -- true"),
     ];
@@ -93,19 +93,50 @@ pub fn start() {
     }
 }
 
-/// Each workload times itself, without and under memprof.
+const BPFTRACE: &str =
+    "unshare -m sh -c 'mount -t tracefs none /sys/kernel/tracing; exec bpftrace -q -o maps -c \"$(which $0) $1\" -e \"
+    tracepoint:kmem:mm_page_alloc /pid == cpid/ { @alloc[ustack, kstack] = sum(4096 << args->order); }
+    tracepoint:kmem:mm_page_free /pid == cpid/ { @free[ustack, kstack] = sum(4096 << args->order); }\"'";
+
+/// Each workload times itself, alone and under each profiler.
 pub fn slowdown() {
-    header(&["workload", "under", "alone", "slowdown"]);
+    header(&["workload", "alone", "under", "takes", "slowdown"]);
     let sandbox = Sandbox::default();
-    for (name, workload, under) in [
-        ("a million page faults and frees", "pages loop", "memprof record --"),
-        ("a million page faults and frees", "pages loop", "memprof record -e cpu --"),
-        ("100,000 context switches", "taskset 1 waiting ping-pong 50000", "memprof record -e +off-cpu --"),
+    sandbox
+        .write("sqlite", format!("start=$(date +%s%N); {SQLITE} > out; echo seconds $(( $(date +%s%N) - start ))e-9"));
+    sandbox.write("neighbour", "memprof record -- sleep 600 & sleep 0.3; $@; kill $!");
+    let (heap, heaptrack) = (("`-e heap`", "memprof record -e heap --"), ("heaptrack", "heaptrack -o tracked"));
+    let defaults = ("memprof", "memprof record --");
+    let pages = [
+        defaults,
+        ("`-e cpu`", "memprof record -e cpu --"),
+        ("memprof, on another process", "sh neighbour"),
+        ("bpftrace", BPFTRACE),
+    ];
+    for (name, workload, unit, profilers) in [
+        ("a million page faults and frees", "pages loop", "seconds", &pages[..]),
+        (
+            "100,000 context switches",
+            "taskset 1 waiting ping-pong 50000",
+            "seconds",
+            &[("`-e +off-cpu`", "memprof record -e +off-cpu --")],
+        ),
+        (
+            "a malloc and a free",
+            "$W/heap-calls 30000000 pairs",
+            "nanoseconds",
+            &[("`--heap`", "memprof record --heap --"), heaptrack],
+        ),
+        ("a sqlite3 job", "sh sqlite", "seconds", &[defaults, ("`--heap`", "memprof record --heap --"), heap]),
     ] {
+        let under = |side: usize| side.checked_sub(1).map_or("", |index| profilers[index].1);
         let times =
-            interleaved(11, 2, |side| sandbox.run(&format!("{} {workload}", ["", under][side])).fact("seconds"));
-        let alone = format!("{:.3} s", median(times[0].clone()));
-        row(&[name.to_owned(), format!("`{}`", under.trim_end_matches(" --")), alone, ratio(&times[1], &times[0])]);
+            interleaved(7, profilers.len() + 1, |side| sandbox.run(&format!("{} {workload}", under(side))).fact(unit));
+        let time =
+            |side: usize| format!("{:.3} {}", median(times[side].clone()), if unit == "seconds" { "s" } else { "ns" });
+        for (side, (profiler, _)) in (1..).zip(profilers) {
+            row(&[name.to_owned(), time(0), profiler.to_string(), time(side), ratio(&times[side], &times[0])]);
+        }
     }
 }
 
@@ -114,7 +145,8 @@ pub fn sample() {
     header(&["stack", "frames", "in BPF", "in user space", "together, over the native stack's"]);
     const HZ: f64 = 10_000.0;
     let sandbox = Sandbox::default();
-    sandbox.write("deep.py", "def down(n):\n    while n == 0:\n        pass\n    down(n - 1)\ndown(28)\n");
+    let calls: String = (0..18).map(|depth| format!("def f{depth}(): f{}()\n", depth + 1)).collect();
+    sandbox.write("deep.py", calls + "def f18():\n    while True: pass\nf0()\n");
     sandbox.write(
         "measure",
         "bpf() { bpftool prog show name sample | awk '/run_time_ns/ { for (i = 1; i < NF; i++) if ($i == \"run_time_ns\") print $(i + 1) }' | tail -1; }

@@ -13,7 +13,9 @@ pub struct Frame {
 
 /// Each sample's frames, innermost first.
 pub fn samples(sandbox: &Sandbox, options: &str) -> Vec<Vec<Frame>> {
-    let text = sandbox.run(&format!("perf script --no-inline --max-stack 4096 -F comm,ip,sym,dso {options}")).stdout;
+    let text = sandbox
+        .run(&format!("perf script -i perf.data --no-inline --max-stack 4096 -F comm,ip,sym,dso {options}"))
+        .stdout;
     let frame = |line: &str| {
         let (address, rest) = line.trim().split_once(' ')?;
         let (symbol, file) = rest.strip_suffix(')')?.rsplit_once(" (")?;
@@ -39,7 +41,7 @@ pub fn is_whole(frames: &[Frame]) -> bool {
     };
     let has_no_user_stack =
         |frame: &Frame| ["bprm_execve", "do_exit"].iter().any(|name| frame.symbol.starts_with(name));
-    frames.iter().rev().take(2).any(is_start) || frames.iter().any(has_no_user_stack)
+    frames.iter().rev().take(3).any(is_start) || frames.iter().any(has_no_user_stack)
 }
 
 /// What binutils says of a file's functions, to match perf's names with memprof's.
@@ -58,8 +60,11 @@ impl Functions {
             frames.lines().filter_map(|line| hex(line.split_once("pc=")?.1.split_once("..")?.0)).collect();
         starts.sort_unstable();
         let mut exported = HashMap::<u64, Vec<String>>::new();
-        for line in sandbox.try_run(&format!("nm -D --defined-only --without-symbol-versions '{file}'")).stdout.lines()
-        {
+        let script = format!(
+            "nm -D --defined-only --without-symbol-versions '{file}'
+             nm --defined-only /usr/lib/debug/.build-id/$(readelf -n '{file}' | sed -n 's|.*Build ID: \\(..\\)|\\1/|p').debug"
+        );
+        for line in sandbox.try_run(&script).stdout.lines() {
             let words: Vec<_> = line.split(' ').collect();
             exported.entry(hex(words[0]).unwrap()).or_default().push(words[2].to_owned());
         }

@@ -52,7 +52,9 @@ pub fn whole() {
         let charged = sandbox.run("memprof record -- lifecycle repeat 1 bash -e job").fact("cpu");
         let cpu = sandbox.folded("");
         let perf_charged = sandbox
-            .run(&format!("perf record -q -e cpu-clock -F {HZ} --call-graph dwarf -- lifecycle repeat 1 bash -e job"))
+            .run(&format!(
+                "perf record -q -o perf.data -e cpu-clock -F {HZ} --call-graph dwarf -- lifecycle repeat 1 bash -e job"
+            ))
             .fact("cpu");
         let samples = perf::samples(&sandbox, "");
         let perf_whole = samples.iter().filter(|frames| perf::is_whole(frames)).count() as f64 / samples.len() as f64;
@@ -73,8 +75,9 @@ pub fn leaves() {
     {
         let sandbox = prepared("", script);
         let program = name.split(' ').next().unwrap();
-        let cpu =
-            sandbox.record("-e cpu -F 997 -- perf record -q -e cpu-clock -F 1009 -g -- bash -e job").with(program);
+        let cpu = sandbox
+            .record("-e cpu -F 997 -- perf record -q -o perf.data -e cpu-clock -F 1009 -g -- bash -e job")
+            .with(program);
         let mut ours = HashMap::<&str, f64>::new();
         for (frames, value) in &cpu.0 {
             *ours.entry(frames.iter().rfind(|frame| !frame.ends_with("_[i]")).unwrap()).or_default() +=
@@ -116,7 +119,7 @@ pub fn python() {
     let workload = sandbox.start("exec /usr/bin/python3 $SOURCES/records.py 1000");
     let pid = workload.pid();
     sandbox.run(&format!(
-        "sleep 1; py-spy record --function --nolineno --nonblocking -r 503 -d 10 -f raw -o spied -p {pid} &
+        "sleep 1; py-spy record --nolineno --nonblocking -r 503 -d 10 -f raw -o spied -p {pid} &
          memprof record -e cpu -F 499 -d 10s -p {pid}; wait"
     ));
     let own_shares = |stacks: Folded, function: fn(&String) -> Option<&str>| {

@@ -4,6 +4,7 @@ mod debian;
 mod debug_files;
 mod go;
 mod java;
+mod memory;
 mod perf_maps;
 mod python;
 mod runtimes;

@@ -41,6 +41,6 @@ fn a_map_that_is_another_users_or_a_link_is_not_read() {
     ] {
         let cpu = Sandbox::default()
             .record(&format!("-- unshare -mpf sh -c 'mount -t tmpfs -o mode=755 none /tmp; {plant}; exec own-jit'"));
-        cpu.assert_share("[anonymous]_[j]", 1.0, 0.07);
+        cpu.assert_share("[anonymous code]_[j]", 1.0, 0.07);
     }
 }

@@ -1,4 +1,4 @@
-use memprof_tests::{Sandbox, assert_close, assert_time};
+use memprof_tests::{Sandbox, assert_close, assert_time, timing};
 
 #[test]
 fn shares_and_total_are_right_and_a_busy_neighbour_is_absent() {
@@ -10,7 +10,18 @@ fn shares_and_total_are_right_and_a_busy_neighbour_is_absent() {
     cpu.assert_whole(0.99);
     cpu.assert_all("half", "split;_start;...;main;run;half");
     cpu.assert_share("split", 1.0, 0.0);
+    assert_time(sandbox.info()["events"][0]["samples"].as_f64().unwrap() * 1e9 / 499.0, output.fact("cpu"), 0.05);
     assert_time(cpu.total(), output.fact("cpu"), 0.05);
+}
+
+#[test]
+fn time_spent_waking_idle_cpus_is_in_the_total() {
+    let sandbox = Sandbox::default();
+    let output = sandbox.run(&format!(
+        "memprof record -e cpu -- lifecycle repeat 1 waiting ping-pong {}",
+        100_000.0 / timing(1.0).powi(2)
+    ));
+    assert_time(sandbox.folded("").total(), output.fact("cpu"), 0.08);
 }
 
 #[test]

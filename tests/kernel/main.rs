@@ -2,8 +2,11 @@
 
 mod bad_input;
 mod cpu;
+mod experiments;
 mod files;
+mod heap;
 mod off_cpu;
+mod owners;
 mod pages;
 mod privileges;
 mod processes;

@@ -16,12 +16,15 @@ fn recursion_is_whole_up_to_the_limit_and_incomplete_past_it() {
 
 #[test]
 fn untouched_pages_of_a_large_array_are_skipped() {
-    record("array 65536").assert_all("work", "stacks;_start;...;main;under_array;work");
+    for bytes in [65_536, 1_000_000] {
+        record(&format!("array {bytes}")).assert_all("work", "stacks;_start;...;main;under_array;work");
+    }
+    record("array 4000000").assert_all("work", "stacks;[incomplete];under_array;work");
 }
 
 #[test]
 fn past_the_copied_bytes_frame_pointers_carry_on() {
-    let cpu = Sandbox::default().record("-e cpu -- stacks-fp array 1000000");
+    let cpu = Sandbox::default().record("-e cpu -- stacks-fp array 4000000");
     cpu.assert_all("work", "main;under_array;work");
 }
 

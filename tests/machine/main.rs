@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod kernel;
+mod memory;
 
 use memprof_tests::Sandbox;
 

@@ -168,6 +168,25 @@ impl Sandbox {
         self.info()["processes"].as_array().unwrap().iter().filter(|process| process["name"] == name).cloned().collect()
     }
 
+    /// Checks what each round of a heap workload adds: bytes and blocks in each of its processes, and bytes never freed.
+    #[track_caller]
+    pub fn assert_exact_heap(&self, preload: &str, command: &str, processes: usize, per_round: [f64; 2], leaked: f64) {
+        let totals = |options: &str, rounds: u32| {
+            self.run(&format!("LD_PRELOAD={preload} memprof record --heap {options} -- {command} {rounds}"));
+            ["heap-alloc", "heap-alloc-objects"].map(|event| self.folded(&format!("-e {event}")).total())
+        };
+        let (few, many) = (totals("--heap-interval 1", 10), totals("--heap-interval 1", 110));
+        assert_eq!([0, 1].map(|index| (many[index] - few[index]) / 100.0 / processes as f64), per_round, "{command}");
+        let live = self.folded("-e heap-live");
+        assert_eq!(
+            (live.value("leaks"), live.value("allocates")),
+            (110.0 * processes as f64 * leaked, 0.0),
+            "{command}"
+        );
+        // Sampling changes nothing in the totals.
+        assert_eq!(totals("--heap-interval 64K", 110), many, "{command}");
+    }
+
     pub fn svg(&self, name: &str) -> Svg {
         Svg::parse(&self.read(name))
     }

@@ -39,6 +39,11 @@ int main(int argc, char **argv) {
         }
     } else if (is(argv[1], "all")) {
         for (int i = 2; i < argc; i++) run(load(argv[i]), 0.01);
+    } else if (is(argv[1], "maps")) {
+        char command[64];
+        load(argv[2]);
+        snprintf(command, sizeof command, "cat /proc/%d/maps", getpid());
+        CHECK(system(command) == 0);
     } else if (is(argv[1], "truncate")) {
         run(load(argv[2]), 0.3);
         CHECK(truncate(argv[2], 0) == 0);

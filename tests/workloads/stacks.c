@@ -19,7 +19,7 @@ static FRAME void recurse(int depth) {
 
 /* Most of its pages are never touched, and so cannot be read. */
 static FRAME void under_array(size_t bytes) {
-    volatile char array[bytes];
+    volatile char array[bytes + 1];
     array[0] = 1;
     work();
     array[0]++;

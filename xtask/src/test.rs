@@ -9,13 +9,15 @@ use crate::build::{self, Built};
 use crate::{lint, tools, vm};
 
 /// What the tests on this machine profile, compare with, or build their workloads with.
-const PACKAGES: [&str; 14] = [
+const PACKAGES: [&str; 16] = [
     "busybox-static",
     "clang-tidy",
     "debuginfod",
     "g++",
     "libcap2-bin",
+    "libjemalloc2",
     "libpython3.11",
+    "libtcmalloc-minimal4",
     "linux-perf",
     "lld",
     "make",

@@ -52,3 +52,17 @@ pub fn cpi(recording: &Recording) -> Option<f64> {
     let total = |event| Totals::of(recording, event).all.value as f64;
     cpi_events(recording).map(|(cycles, instructions)| total(cycles) / total(instructions))
 }
+
+/// An event of held pages by what they are used for, and by the marker of those that have no stack.
+pub fn by_memory(recording: &Recording, event: u32) -> Vec<(&'static str, u64)> {
+    let part = |sample: &model::Sample| match &recording.stacks[sample.stack as usize] {
+        model::Stack { root: root @ (Root::Before | Root::Unexplained), .. } => (None, root.marker()),
+        stack => (stack.memory, stack.memory.map(model::Memory::marker)),
+    };
+    let mut parts: Vec<_> = sum_by(recording, event, part)
+        .into_iter()
+        .filter_map(|((_, name), weight)| Some((name?, weight.value)))
+        .collect();
+    parts.sort_by_key(|&(_, value)| std::cmp::Reverse(value));
+    parts
+}

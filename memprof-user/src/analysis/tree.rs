@@ -4,7 +4,7 @@ use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
 use super::{Weight, sum_by};
-use crate::model::{Kind, Recording, Root};
+use crate::model::{Kind, Recording};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Role {
@@ -69,8 +69,7 @@ impl Tree {
         });
         let mut labels = vec![[None; 2]; recording.functions.len()];
         for ((mut node, stack), weight) in sums {
-            let root: Root = recording.stacks[stack as usize].root;
-            if let Some(marker) = root.marker() {
+            for marker in recording.stacks[stack as usize].markers() {
                 let label = self.label_of(marker, Role::Marker);
                 node = self.child(node, label);
             }

@@ -47,13 +47,19 @@ impl<'a> Btf<'a> {
         Ok(Self { types, strings, starts })
     }
 
+    fn structure(&self, name: &str) -> Option<u32> {
+        let is_it = |start: usize| word(self.types, start + 1).map(kind) == Some(STRUCT) && self.is_named(start, name);
+        self.starts.iter().position(|&start| is_it(start as usize)).map(|index| index as u32 + 1)
+    }
+
+    pub fn size_of(&self, structure: &str) -> Option<u32> {
+        word(self.types, self.starts[self.structure(structure)? as usize - 1] as usize + 2)
+    }
+
     /// The offset in bits of `path`, such as `se.sum_exec_runtime`, within a structure.
     pub fn bit_offset(&self, structure: &str, path: &str) -> Option<u32> {
-        let is_it =
-            |&start: &usize| word(self.types, start + 1).map(kind) == Some(STRUCT) && self.is_named(start, structure);
-        let index = self.starts.iter().position(|&start| is_it(&(start as usize)))?;
         let descend = |(id, offset): (u32, u32), name| self.member(id, name).map(|(id, more)| (id, offset + more));
-        path.split('.').try_fold((index as u32 + 1, 0), descend).map(|(_, offset)| offset)
+        path.split('.').try_fold((self.structure(structure)?, 0), descend).map(|(_, offset)| offset)
     }
 
     /// Whether the word at `index` refers to this name.

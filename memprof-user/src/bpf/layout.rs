@@ -15,6 +15,7 @@ mod arch {
     pub const SP: u32 = 19;
     pub const IP: u32 = 16;
     pub const FP: u32 = 4;
+    pub const ARGUMENT: u32 = 14;
     pub const RED_ZONE: u32 = 128;
 }
 
@@ -25,6 +26,7 @@ mod arch {
     pub const SP: u32 = 31;
     pub const IP: u32 = 32;
     pub const FP: u32 = 29;
+    pub const ARGUMENT: u32 = 0;
     pub const RED_ZONE: u32 = 0;
 }
 
@@ -45,6 +47,10 @@ pub fn read(path: &Path) -> Result<Layout> {
         task_group_leader: task("group_leader")?,
         task_thread_pid: task("thread_pid")?,
         task_start_time: task("start_time")?,
+        task_start_boottime: task("start_boottime")?,
+        task_stack: task("stack")?,
+        task_signal: task("signal")?,
+        signal_live: offset("signal_struct", "live")?,
         task_comm: task("comm")?,
         task_in_execve: in_execve / 8,
         task_in_execve_mask: 1 << (in_execve % 8),
@@ -61,7 +67,9 @@ pub fn read(path: &Path) -> Result<Layout> {
         regs_sp: arch::SP * 8,
         regs_ip: arch::IP * 8,
         regs_fp: arch::FP * 8,
-        page_struct_size: 64,
+        regs_argument: arch::ARGUMENT * 8,
+        padding: 0,
+        page_struct_size: btf.size_of("page").context("it has no struct page")?,
         red_zone: arch::RED_ZONE,
     })
 }

@@ -7,9 +7,12 @@ mod rings;
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, CgroupArray, HashMap, Map, MapData, MapError, RingBuf};
-use aya::programs::{Iter, PerfEvent, ProgramError, RawTracePoint};
+use aya::programs::uprobe::{UProbeLink, UProbeScope};
+use aya::programs::{Iter, PerfEvent, ProgramError, RawTracePoint, UProbe};
 use aya::{Btf, Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun};
 use aya_log::EbpfLogger;
 use memprof_common::{Block, Count, KERNEL_NAME_BYTES, Loss, Process, Runtime, Sample, Settings, scope, signal};
@@ -31,6 +34,7 @@ pub struct Plan {
     pub page_alloc: bool,
     pub page_free: bool,
     pub off_cpu: bool,
+    pub heap: bool,
 }
 
 impl Plan {
@@ -41,8 +45,9 @@ impl Plan {
             (true, "process_exit", "sched_process_exit"),
             (true, "process_exec", "sched_process_exec"),
             (true, "process_fork", "sched_process_fork"),
-            (self.page_alloc, "page_alloc", "mm_page_alloc"),
+            (true, "process_oom", "mark_victim"),
             (self.page_free, "page_free", "mm_page_free"),
+            (self.page_alloc, "page_alloc", "mm_page_alloc"),
             (self.off_cpu, "wakeup", "sched_wakeup"),
             (self.off_cpu, "switch", "sched_switch"),
         ];
@@ -54,9 +59,11 @@ pub struct Probes {
     ebpf: Ebpf,
     tracepoints: Vec<(&'static str, &'static str)>,
     attached: Vec<aya::programs::raw_trace_point::RawTracePointLink>,
+    heap_probes: Vec<UProbeLink>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     processes: HashMap<MapData, u32, Plain<Process>>,
     listed: HashMap<MapData, u32, u32>,
+    gaps: HashMap<MapData, u32, Plain<[u64; 2]>>,
     runtimes: HashMap<MapData, u32, Plain<Runtime>>,
     blocks: HashMap<MapData, u32, Plain<Block>>,
     counts: HashMap<MapData, u64, Plain<Count>>,
@@ -102,6 +109,7 @@ impl Probes {
         loader.map_max_entries("BLOCKS", sized(plan.off_cpu, MAX_PROCESSES));
 
         loader.map_max_entries("COUNTS", MAX_COUNTED_STACKS);
+        loader.map_max_entries("SAMPLED_PAGES", plan.settings.page_words);
         for name in &ring_names {
             loader.map_max_entries(name, plan.ring_bytes);
         }
@@ -114,6 +122,9 @@ impl Probes {
         if plan.perf_events {
             program::<PerfEvent>(&mut ebpf, "sample")?.load().map_err(|error| rejected("sample", error))?;
         }
+        if plan.heap {
+            program::<UProbe>(&mut ebpf, "heap_call")?.load().map_err(|error| rejected("heap_call", error))?;
+        }
         if plan.off_cpu {
             program::<Iter>(&mut ebpf, "sweep")?
                 .load("task", &Btf::from_sys_fs()?)
@@ -124,9 +135,11 @@ impl Probes {
         let probes = Self {
             tracepoints,
             attached: Vec::new(),
+            heap_probes: Vec::new(),
             logger: log::log_enabled!(log::Level::Warn).then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
             processes: take_map(&mut ebpf, "PROCESSES")?,
             listed: take_map(&mut ebpf, "LISTED")?,
+            gaps: take_map(&mut ebpf, "GAPS")?,
             runtimes: take_map(&mut ebpf, "RUNTIMES")?,
             blocks: take_map(&mut ebpf, "BLOCKS")?,
             counts: take_map(&mut ebpf, "COUNTS")?,
@@ -160,6 +173,14 @@ impl Probes {
         }
     }
 
+    /// Says which part of a thread's stack needs no copying. Without room for that, it is merely copied.
+    pub fn set_gap(&mut self, kernel_tid: u32, gap: Option<[u64; 2]>) {
+        let _ = match gap {
+            Some(gap) => self.gaps.insert(kernel_tid, Plain(gap), 0),
+            None => self.gaps.remove(&kernel_tid),
+        };
+    }
+
     pub fn attach_tracepoints(&mut self) -> Result<()> {
         for &(name, tracepoint) in &self.tracepoints {
             let program = program::<RawTracePoint>(&mut self.ebpf, name)?;
@@ -171,6 +192,15 @@ impl Probes {
 
     pub fn detach_tracepoints(&mut self) {
         while self.attached.pop().is_some() {}
+        self.heap_probes.clear();
+    }
+
+    /// Probes the heap library, in every process that maps this file.
+    pub fn attach_heap_probe(&mut self, library: &Path, file_offset: u64) -> Result<()> {
+        let program = program::<UProbe>(&mut self.ebpf, "heap_call")?;
+        let link = program.attach(file_offset, library, UProbeScope::AllProcesses)?;
+        self.heap_probes.push(program.take_link(link)?);
+        Ok(())
     }
 
     /// Samples into `slot` at each overflow of the event, until the returned link is dropped.

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use aya::maps::{MapData, RingBuf};
-use memprof_common::{Code, STACK_PAGE, Sample, ScriptFrame, ScriptStack, ThreadEnd, Woke, kind};
+use memprof_common::{Code, Notice, STACK_PAGE, Sample, ScriptFrame, ScriptStack, ThreadEnd, Woke, kind};
 
 pub enum Record<'a> {
     /// With the pages of the user stack that were copied.
@@ -13,6 +13,7 @@ pub enum Record<'a> {
     /// The frames that go with the coming sample of this thread and time.
     ScriptStack((u32, u64), &'a [ScriptFrame]),
     Code(Box<Code>),
+    Notice(&'a Notice),
 }
 
 impl<'a> Record<'a> {
@@ -40,7 +41,7 @@ impl<'a> Record<'a> {
                 bytemuck::bytes_of_mut(&mut *code).get_mut(..bytes.len())?.copy_from_slice(bytes);
                 Some(Self::Code(code))
             }
-            _ => None,
+            _ => head(bytes).map(Self::Notice),
         }
     }
 }

@@ -80,10 +80,9 @@ pub fn fetch_stack(sample: &mut Sample) -> Vec<u8> {
     if sample.context > context::OTHER_STACK {
         return Vec::new();
     }
-    let (tid, base, pages) = (sample.tid, sample.stack_base, u64::from(sample.live_pages));
-    let read = move || {
-        (0..pages).map(|page| memory::read(tid, base + page * STACK_PAGE as u64, STACK_PAGE)).collect::<Vec<_>>()
-    };
+    let (tid, addresses): (_, Vec<_>) =
+        (sample.tid, (0..sample.live_pages.into()).map(|page| sample.page_address(page)).collect());
+    let read = move || addresses.into_iter().map(|address| memory::read(tid, address, STACK_PAGE)).collect::<Vec<_>>();
     let mut pages = errand::run(Subject::Process(sample.pid), read).unwrap_or_default();
     for (index, page) in pages.iter_mut().enumerate() {
         sample.unread_pages |= u64::from(page.len() < STACK_PAGE) << index;

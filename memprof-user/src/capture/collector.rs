@@ -1,5 +1,6 @@
 //! Adds samples up into a recording. It knows nothing of the kernel, so samples can be replayed through it.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -7,11 +8,13 @@ use indexmap::IndexMap;
 use memprof_common::{Count, slot};
 use rustc_hash::FxBuildHasher;
 
-use super::events::EventSpec;
+use super::events::{EventSpec, needs_heap, needs_owners};
 use super::exact;
+use super::holdings::Holdings;
 use super::ledger::Ledger;
+use super::memory::HeapUsers;
 use super::stacks::{KernelNames, Stacks};
-use super::tasks::Tasks;
+use super::tasks::{self, Tasks};
 use crate::model::{self, Recording, Root, Run, TICK_NS, Task};
 use crate::process::{CgroupNames, Processes};
 use crate::procfs::System;
@@ -25,9 +28,9 @@ const HISTORY_NS: u64 = 2_000_000_000;
 /// What a value is added to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
-    slot: u32,
-    task: u32,
-    stack: u32,
+    pub(super) slot: u32,
+    pub(super) task: u32,
+    pub(super) stack: u32,
 }
 
 pub struct Collector {
@@ -36,7 +39,10 @@ pub struct Collector {
     pub ledger: Ledger,
     pub start_ns: u64,
     events: Vec<EventSpec>,
-    stacks: Stacks,
+    pub(super) stacks: Stacks,
+    pub(super) holdings: Holdings,
+    charged_ns: HashMap<usize, u64>,
+    pub(super) heap_users: HeapUsers,
     /// By tick.
     sums: IndexMap<(Key, u32), Count, FxBuildHasher>,
 }
@@ -64,10 +70,17 @@ impl Collector {
             tasks: Tasks::new(CgroupNames::new(system.clone())),
             ledger: Ledger::default(),
             start_ns: 0,
+            holdings: Holdings::new(needs_owners(&events), needs_heap(&events)),
+            charged_ns: HashMap::new(),
+            heap_users: HeapUsers::default(),
             events,
             stacks: Stacks::new(Namer::start(memprof)?, Runtimes::new(system.clone(), policy)),
             sums: IndexMap::default(),
         })
+    }
+
+    pub fn start_at(&mut self, time_ns: u64) {
+        (self.start_ns, self.holdings.start_ns) = (time_ns, time_ns);
     }
 
     pub fn events_mut(&mut self) -> &mut [EventSpec] {
@@ -77,9 +90,14 @@ impl Collector {
     /// Unwinds a sample. Every change up to its time must have been applied to `processes`.
     pub fn add_sample(&mut self, snapshot: Snapshot<'_>, kernel_names: KernelNames<'_>) -> Key {
         let sample = snapshot.sample;
-        let stack = self.stacks.of(snapshot, &mut self.processes, kernel_names, &mut self.ledger);
+        let (stack, memory) = self.stacks.of(snapshot, &mut self.processes, kernel_names, &mut self.ledger);
         self.stacks.release(self.processes.files.take_evicted(), &mut self.ledger);
-        let key = Key { slot: sample.slot, task: self.tasks.of(sample, &mut self.ledger.builder), stack };
+        let (task, process) = self.tasks.of(sample, &mut self.ledger.builder);
+        let key = Key { slot: sample.slot, task, stack };
+        if !Self::is_believable(sample) {
+            return key;
+        }
+        self.follow_block(sample, key, process, memory);
         self.add(
             key,
             sample.time_ns,
@@ -91,7 +109,7 @@ impl Collector {
     pub fn add(&mut self, key: Key, time_ns: u64, count: Count) {
         if count.value > 0 {
             let sum = self.sums.entry((key, (time_ns.saturating_sub(self.start_ns) / TICK_NS) as u32)).or_default();
-            (sum.samples, sum.value) = (sum.samples + count.samples, sum.value + count.value);
+            (sum.samples, sum.value) = (sum.samples + count.samples, sum.value.saturating_add(count.value));
         }
     }
 
@@ -109,10 +127,20 @@ impl Collector {
     pub fn process_ended(&mut self, process: &memprof_common::Process) {
         let counted =
             |spec: &'_ EventSpec| process.page_bytes.get(spec.slot.checked_sub(slot::PAGE_ALLOC)? as usize).copied();
-        self.tasks.set_totals(
-            process,
-            self.events.iter().filter_map(|spec| Some((spec.event.name.as_str(), counted(spec)?))),
-        );
+        if process.active != 0 {
+            let index = self.tasks.named_process(process.pid, process.start_ns, tasks::name(&process.name));
+            self.tasks.set_totals(
+                index,
+                self.events.iter().filter_map(|spec| Some((spec.event.name.as_str(), counted(spec)?))),
+            );
+        }
+    }
+
+    /// Takes CPU time that the scheduler has charged to a process.
+    pub fn charge(&mut self, pid: u32, start_ns: u64, ran_ns: u64) {
+        if let Some(process) = self.tasks.known_process(pid, start_ns) {
+            *self.charged_ns.entry(process).or_default() += ran_ns;
+        }
     }
 
     /// Lets go of the processes, mappings and files that no sample can need any more.
@@ -127,22 +155,37 @@ impl Collector {
     }
 
     pub fn finish(mut self, run: Run) -> (Recording, Leftovers) {
-        self.stacks.runtimes.follow(&mut self.processes, |_, _| true);
+        self.stacks.runtimes.follow(std::mem::take(&mut self.processes.news), &self.processes, |_, _| true);
+        let history = self.sum_up_holdings();
         self.stacks.release(self.processes.files.take_all(), &mut self.ledger);
         let (stacks, leftovers) = self.stacks.finish(&mut self.ledger);
-        for ((key, tick), Count { samples: count, value }) in self.sums {
-            let Some(event) = self.events.iter().position(|spec| spec.slot == key.slot) else { continue };
-            let (stack, cut) = stacks[key.stack as usize];
-            cut.inspect(|&loss| self.ledger.lose(loss, count));
-            self.ledger.builder.add(model::Sample { event: event as u32, task: key.task, stack, tick, value, count });
+        let sample = |key: Key, tick, Count { samples: count, value }| {
+            let event = self.events.iter().position(|spec| spec.slot == key.slot)? as u32;
+            Some(model::Sample { event, task: key.task, stack: stacks[key.stack as usize].0, tick, value, count })
+        };
+        for ((key, tick), count) in self.sums {
+            let Some(sample) = sample(key, tick, count) else { continue };
+            self.ledger.builder.add(sample);
+            // What is derived from a sample is not cut a second time.
+            if let Some(loss) = stacks[key.stack as usize].1.filter(|_| key.slot < slot::COUNT) {
+                self.ledger.lose(loss, sample.count);
+            }
+        }
+        let history = history.into_iter().filter_map(|(key, tick, count)| sample(key, tick, count)).collect();
+        let (mut processes, mut timelines) = (self.tasks.into_processes(), self.holdings.timelines);
+        for (process, index) in processes.iter_mut().zip(0..) {
+            process.timeline = timelines.by_process.remove(&index).unwrap_or_default();
         }
         let events = self.events.into_iter().map(|spec| spec.event).collect();
         let mut recording = self.ledger.finish(Recording {
             run,
             events,
-            processes: self.tasks.into_processes(),
+            processes,
+            history,
+            system: timelines.system,
             ..Recording::default()
         });
+        exact::make_up_cpu(&mut recording, &self.charged_ns);
         exact::reconcile(&mut recording);
         (recording, leftovers)
     }

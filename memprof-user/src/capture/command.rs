@@ -11,7 +11,6 @@ use tokio::time::timeout;
 
 use super::{Ending, Signals};
 use crate::procfs::System;
-use crate::runtimes;
 use crate::sys::launch::{self, Signal};
 
 /// The terminal sends Ctrl-C to the command too, and many programs take a second one as "quit without saving".
@@ -26,9 +25,13 @@ pub struct Launched {
 }
 
 impl Launched {
-    pub(super) fn start(program: &OsString, arguments: &[OsString]) -> Result<Self> {
+    pub(super) fn start(
+        program: &OsString,
+        arguments: &[OsString],
+        environment: &[(OsString, OsString)],
+    ) -> Result<Self> {
         let child = Command::from(launch::command(program, arguments))
-            .envs(runtimes::launch_environment())
+            .envs(environment.iter().cloned())
             .spawn()
             .map_err(|error| {
                 let remedy = match error.kind() {

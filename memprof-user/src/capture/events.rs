@@ -6,16 +6,52 @@ use memprof_common::slot;
 use crate::model::{self, Event, Unit};
 use crate::sys::perf::{CPU_CLOCK, Selector, TYPE_CACHE, TYPE_HARDWARE, TYPE_RAW, TYPE_SOFTWARE};
 
-const DEFAULTS: [&str; 7] = [
-    model::CPU,
-    model::CYCLES,
-    model::INSTRUCTIONS,
-    model::BRANCH_MISSES,
-    model::CACHE_MISSES,
-    model::PAGE_ALLOC,
-    model::PAGE_FREE,
+/// The slots of the events that user space works out from others.
+pub mod derived {
+    use memprof_common::slot::COUNT;
+
+    pub const HEAP_ALLOC_OBJECTS: u32 = COUNT;
+    /// Pages, heap bytes and heap objects.
+    pub const LIVE: [u32; 3] = [COUNT + 1, COUNT + 2, COUNT + 3];
+    pub const PEAK: [u32; 3] = [COUNT + 4, COUNT + 5, COUNT + 6];
+}
+
+/// The events that are not perf counters, with the group that also names each.
+const OWN: [(&str, &str, Unit, u32); 12] = [
+    (model::CPU, "", Unit::Nanoseconds, slot::CPU),
+    (model::OFF_CPU, "", Unit::Nanoseconds, slot::OFF_CPU),
+    (model::PAGE_ALLOC, "pages", Unit::Bytes, slot::PAGE_ALLOC),
+    (model::PAGE_FREE, "pages", Unit::Bytes, slot::PAGE_FREE),
+    (model::PAGE_LIVE, "pages", Unit::Bytes, derived::LIVE[0]),
+    (model::PAGE_PEAK, "pages", Unit::Bytes, derived::PEAK[0]),
+    (model::HEAP_ALLOC, "heap", Unit::Bytes, slot::HEAP_ALLOC),
+    (model::HEAP_LIVE, "heap", Unit::Bytes, derived::LIVE[1]),
+    (model::HEAP_PEAK, "heap", Unit::Bytes, derived::PEAK[1]),
+    (model::HEAP_ALLOC_OBJECTS, "heap", Unit::Events, derived::HEAP_ALLOC_OBJECTS),
+    (model::HEAP_LIVE_OBJECTS, "heap", Unit::Events, derived::LIVE[2]),
+    (model::HEAP_PEAK_OBJECTS, "heap", Unit::Events, derived::PEAK[2]),
 ];
-const PAGES: [&str; 2] = [model::PAGE_ALLOC, model::PAGE_FREE];
+
+const DEFAULTS: [&str; 6] =
+    [model::CPU, model::CYCLES, model::INSTRUCTIONS, model::BRANCH_MISSES, model::CACHE_MISSES, "pages"];
+
+/// Whether any of the events needs the heap library.
+pub fn needs_heap(events: &[EventSpec]) -> bool {
+    events.iter().any(|spec| members("heap").contains(&&*spec.event.name))
+}
+
+/// Whether any of the events needs pages followed to their frees.
+pub fn needs_owners(events: &[EventSpec]) -> bool {
+    events.iter().any(|spec| [derived::LIVE[0], derived::PEAK[0]].contains(&spec.slot))
+}
+
+/// The events that a name stands for. A peak over part of a recording comes from the history of what is live.
+fn members(name: &str) -> Vec<&str> {
+    let group: Vec<_> =
+        OWN.iter().filter(|&&(_, group, ..)| group == name && !name.is_empty()).map(|&(name, ..)| name).collect();
+    let live = Event::new(name, Unit::Bytes).level().map(|(live, _)| live);
+    if group.is_empty() { [canonical(name)].into_iter().chain(live).collect() } else { group }
+}
 
 /// perf's other names for an event.
 const ALIASES: [(&str, &str); 9] = [
@@ -70,9 +106,9 @@ pub struct EventSpec {
 /// The events for a list such as `cpu,page-faults`. A leading `+` keeps the defaults.
 pub fn select(lists: &[String]) -> Result<Vec<EventSpec>> {
     let keeps_defaults = lists.iter().all(|list| list.starts_with('+'));
-    let defaults = DEFAULTS.into_iter().filter(|_| keeps_defaults).map(|name| (name, false));
-    let asked = lists.iter().flat_map(|list| list.split(',')).map(|name| name.trim().trim_start_matches('+'));
-    let asked = asked.flat_map(|name| if name == "pages" { PAGES.to_vec() } else { vec![canonical(name)] });
+    let defaults = DEFAULTS.into_iter().filter(|_| keeps_defaults).flat_map(members).map(|name| (name, false));
+    let asked =
+        lists.iter().flat_map(|list| list.split(',')).flat_map(|name| members(name.trim().trim_start_matches('+')));
 
     let (mut specs, mut next_slot) = (Vec::<EventSpec>::new(), slot::FIRST_COUNTER);
     for (name, required) in defaults.chain(asked.map(|name| (name, true))) {
@@ -80,12 +116,9 @@ pub fn select(lists: &[String]) -> Result<Vec<EventSpec>> {
             known.required |= required;
             continue;
         }
-        let (unit, slot, selector) = match name {
-            model::CPU => (Unit::Nanoseconds, slot::CPU, Some(CPU_CLOCK)),
-            model::PAGE_ALLOC => (Unit::Bytes, slot::PAGE_ALLOC, None),
-            model::PAGE_FREE => (Unit::Bytes, slot::PAGE_FREE, None),
-            model::OFF_CPU => (Unit::Nanoseconds, slot::OFF_CPU, None),
-            _ => {
+        let (unit, slot, selector) = match OWN.iter().find(|&&(own, ..)| own == name) {
+            Some(&(_, _, unit, slot)) => (unit, slot, (slot == slot::CPU).then_some(CPU_CLOCK)),
+            None => {
                 ensure!(
                     next_slot < slot::COUNT,
                     "too many events: at most {} counters at once",
@@ -127,9 +160,10 @@ fn counter(name: &str) -> Result<Selector> {
     if let Some(config) = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()) {
         return Ok(Selector { kind: TYPE_RAW, config });
     }
-    let known = DEFAULTS
+    let known = OWN
         .into_iter()
-        .chain([model::OFF_CPU, "pages"])
+        .flat_map(|(name, group, ..)| [name, group])
+        .filter(|name| !name.is_empty())
         .map(str::to_owned)
         .chain(counters().map(|(name, _)| name));
     let nearest = known
@@ -138,7 +172,7 @@ fn counter(name: &str) -> Result<Selector> {
         .filter(|&(distance, _)| distance <= 2);
     let hint = nearest.map(|(_, known)| format!(" Did you mean `{known}`?")).unwrap_or_default();
     bail!(
-        "unknown event `{name}`.{hint} Use {}, off-cpu, one of perf's generic names such as page-faults, or rNNNN for a raw one",
+        "unknown event `{name}`.{hint} Use {}, heap, off-cpu, one of perf's generic names such as page-faults, or rNNNN for a raw one",
         DEFAULTS.join(", ")
     )
 }
@@ -154,9 +188,9 @@ mod tests {
 
     #[test]
     fn a_list_replaces_the_defaults_and_a_plus_adds_to_them() {
-        assert_eq!(names(&[]), DEFAULTS);
+        assert_eq!(names(&[])[4..], ["cache-misses", "page-alloc", "page-free", "page-live", "page-peak"]);
         assert_eq!(names(&["faults, cpu", "cpu-clock"]), ["page-faults", "cpu"]);
-        assert_eq!(names(&["+off-cpu,cs"])[DEFAULTS.len()..], ["off-cpu", "context-switches"]);
+        assert_eq!(names(&["+off-cpu,cs"])[9..], ["off-cpu", "context-switches"]);
     }
 
     #[test]

@@ -3,11 +3,41 @@
 //! A process with enough samples is scaled to its own total. The others are scaled together: one
 //! that got a sample by luck stands in for those that got none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use crate::model::{Recording, Root, Sample, Stack, Task};
+use crate::model::{CPU, Recording, Root, Sample, Stack, Task};
 
 const ENOUGH_SAMPLES: u64 = 16;
+
+/// The scheduler charges a woken thread from the moment of the wake-up, while its CPU is still leaving
+/// idle, where no sample can see the thread. Where a process was charged clearly more than its samples
+/// add up to, that becomes its total.
+pub fn make_up_cpu(recording: &mut Recording, charged_ns: &HashMap<usize, u64>) {
+    let Some(cpu) = recording.event_index(CPU) else { return };
+    let mut sampled = vec![(0, 0); recording.processes.len()];
+    for sample in recording.samples_of(cpu) {
+        // Lost samples would be counted twice.
+        let Some(process) = recording.tasks[sample.task as usize].process else { return };
+        let (value, count) = &mut sampled[process as usize];
+        (*value, *count) = (*value + sample.value, *count + sample.count);
+    }
+    let mut unseen_ns = 0;
+    for (&process, &charged_ns) in charged_ns {
+        let (value, count) = sampled[process];
+        if count >= ENOUGH_SAMPLES && charged_ns as f64 > value as f64 * (1.02 + 2.0 / (count as f64).sqrt()) {
+            recording.processes[process].exact.insert(CPU.to_owned(), charged_ns);
+            unseen_ns += charged_ns - value;
+        }
+    }
+    let share = unseen_ns as f64 / (unseen_ns + sampled.iter().map(|(value, _)| value).sum::<u64>()) as f64;
+    if share >= 0.01 {
+        recording.notes.push(format!(
+            "{:.0}% of the CPU time that the kernel charged fell between samples, as waking an idle CPU does; \
+             it is spread over the stacks of the processes concerned",
+            share * 100.0
+        ));
+    }
+}
 
 pub fn reconcile(recording: &mut Recording) {
     for event in 0..recording.events.len() {
@@ -75,7 +105,7 @@ fn reconcile_event(recording: &mut Recording, event: u32, totals: &[Option<u64>]
             thread_name: name,
             ..Task::default()
         });
-        recording.stacks.push(Stack { root: Root::Unsampled, locations: Vec::new() });
+        recording.stacks.push(Stack { root: Root::Unsampled, ..Stack::default() });
         recording.samples.push(Sample { event, task, stack, tick: 0, value, count: 0 });
     }
 }

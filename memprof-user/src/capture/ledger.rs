@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use memprof_common::Loss;
 
-use crate::model::{self, Builder, Cost, Recording};
+use crate::model::{self, Builder, Cost, Mark, Recording};
 
 #[derive(Default)]
 pub struct Ledger {
     pub builder: Builder,
     pub notes: Vec<String>,
+    pub marks: Vec<Mark>,
     /// Whether kernel frames go without names, so that one stands for a run of them.
     pub kernel_is_hidden: bool,
+    pub drops_kernel_frames: bool,
     losses: BTreeMap<Loss, u64>,
     worker: Cost,
 }
@@ -37,7 +39,7 @@ impl Ledger {
             count,
         };
         recording.losses = self.losses.into_iter().map(loss).collect();
-        recording.notes = self.notes;
+        (recording.notes, recording.marks) = (self.notes, self.marks);
         let (cpu_ns, peak_rss_bytes) = crate::sys::clock::own_usage();
         recording.run.cost = Some(Cost {
             cpu_ns: cpu_ns + self.worker.cpu_ns,

@@ -1,14 +1,18 @@
 //! One recording in progress. This file only wires the parts together.
 
 mod blocks;
+mod census;
 mod collector;
 mod command;
 mod counted;
 mod cpus;
 mod events;
 mod exact;
+mod heap;
+mod holdings;
 pub mod host;
 mod ledger;
+mod memory;
 mod pipeline;
 mod plan;
 mod run;
@@ -16,17 +20,21 @@ mod scheduling;
 mod stacks;
 mod target;
 mod tasks;
+mod timelines;
 mod weave;
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use census::Census;
 pub use collector::Collector;
 pub use command::Launched;
 use cpus::Cpus;
 pub use cpus::keep_available;
 pub use events::{EventSpec, select};
+pub use heap::LIBRARY as HEAP_LIBRARY;
 use memprof_common::slot;
 use pipeline::Pipeline;
 pub use run::{Ending, Finished, Signals};
@@ -37,12 +45,15 @@ use crate::bpf::{Probes, Rings};
 use crate::model::{Recording, Run};
 use crate::process::Processes;
 use crate::procfs::System;
-use crate::runtimes::{Leftovers, Policy};
+use crate::runtimes::{self, Leftovers, Policy};
 use crate::symbols::worker;
 use crate::sys::{clock, launch};
 
 /// Targets' files that are kept open at once, where the limit on descriptors allows.
 const MAX_OPEN_FILES: u64 = 2048;
+/// A record can be this late in its ring, behind one that another CPU is still writing.
+const IN_FLIGHT_NS: u64 = 20_000_000;
+const FINEST_CENSUS_NS: u64 = 10_000_000;
 const TIDY_EVERY_NS: u64 = 1_000_000_000;
 const KERNEL_NAMES_LAST_NS: u64 = 10_000_000_000;
 
@@ -69,6 +80,8 @@ pub struct Options {
     pub frequency_hz: u64,
     /// Without one, the default interval widens under load.
     pub page_interval: Option<u64>,
+    /// For a launched command. Without one, the library's own default holds.
+    pub heap_interval: Option<u64>,
     pub unwind: Unwind,
     pub frames: Frames,
     /// Whether JVMs are asked for their code maps.
@@ -82,6 +95,9 @@ pub struct Capture {
     rings: Rings,
     pipeline: Pipeline,
     run: Run,
+    census: Census,
+    /// What a launched command gets in its environment.
+    environment: Vec<(OsString, OsString)>,
     tidied_ns: u64,
 }
 
@@ -107,6 +123,7 @@ impl Capture {
         let mut collector =
             Collector::new(options.events.clone(), processes, &system, policy, worker::OWN_PROGRAM.into())?;
         (collector.ledger.notes, collector.ledger.kernel_is_hidden) = (notes, !system.shows_kernel_symbols());
+        collector.ledger.drops_kernel_frames = options.frames == Frames::User;
 
         let (mut probes, rings) = Probes::load(&plan::plan(&options, &system)?).map_err(|error| {
             anyhow!("cannot load the BPF programs: {error:#}. `memprof doctor` says what is missing")
@@ -117,7 +134,12 @@ impl Capture {
                 .with_context(|| format!("cannot use {}", directory.display()))?;
         }
         let cpus = Cpus::open(&system, &options.events, options.frequency_hz, &mut probes)?;
-        let pipeline = Pipeline::new(probes, cpus, collector, SchedulingSums::start(&system, &BTreeSet::new()));
+        let mut pipeline = Pipeline::new(probes, cpus, collector, SchedulingSums::start(&system, &BTreeSet::new()));
+        let mut environment = runtimes::launch_environment();
+        pipeline.follows_heap = events::needs_heap(&options.events);
+        if pipeline.follows_heap && policy.is_launched {
+            environment.extend(pipeline.heap.install(options.heap_interval, &mut pipeline.probes)?);
+        }
         let run = Run {
             memprof_version: env!("CARGO_PKG_VERSION").to_owned(),
             target: options.target.describe(&system),
@@ -128,7 +150,7 @@ impl Capture {
             frequency_hz: options.frequency_hz,
             ..Run::default()
         };
-        Ok(Self { options, system, rings, pipeline, run, tidied_ns: 0 })
+        Ok(Self { options, system, rings, pipeline, run, census: Census::default(), environment, tidied_ns: 0 })
     }
 
     pub fn target(&self) -> &str {
@@ -145,7 +167,14 @@ impl Capture {
         for &pid in &members {
             pipeline.collector.processes.adopt(pid, matches!(target, Target::Processes(_)));
         }
-        pipeline.follow_runtimes();
+        pipeline.follow_news();
+        if pipeline.follows_heap && matches!(target, Target::Processes(_)) && !pipeline.heap.is_anywhere() {
+            bail!(pipeline.heap.failure.take().unwrap_or_else(|| {
+                "--heap needs the process to have started with the heap library. Write it with `memprof heap-library -o FILE` \
+                 and restart the process with LD_PRELOAD=FILE, or leave --heap out: page-live needs no library"
+                    .to_owned()
+            }));
+        }
         pipeline.probes.attach_tracepoints()?;
         if matches!(target, Target::Processes(_) | Target::Cgroup(_)) {
             members.iter().try_for_each(|&pid| pipeline.probes.list(pid))?;
@@ -155,7 +184,8 @@ impl Capture {
             }
         }
         pipeline.scheduling = SchedulingSums::start(&self.system, &members);
-        (pipeline.collector.start_ns, self.run.start_unix_ns) = (clock::monotonic_ns(), clock::unix_ns());
+        pipeline.collector.start_at(clock::monotonic_ns());
+        (self.run.start_monotonic_ns, self.run.start_unix_ns) = (pipeline.collector.start_ns, clock::unix_ns());
         self.tidied_ns = pipeline.collector.start_ns;
         pipeline.cpus.enable().context("cannot enable the perf events")?;
         if self.has(slot::OFF_CPU) {
@@ -166,8 +196,26 @@ impl Capture {
 
     /// Handles what the kernel has sent, and says whether more is waiting.
     fn drain(&mut self) -> bool {
+        let now_ns = clock::monotonic_ns();
         self.pipeline.catch_up();
-        self.rings.drain(|record| self.pipeline.handle(record))
+        let more = self.rings.drain(|record| self.pipeline.handle(record));
+        if !more {
+            self.pipeline.collector.holdings.advance(now_ns.saturating_sub(IN_FLIGHT_NS));
+        }
+        more
+    }
+
+    /// Reads the processes' memory, and returns how long to wait until the next time.
+    fn take_census(&mut self) -> Duration {
+        let Pipeline { collector, heap, .. } = &mut self.pipeline;
+        let (processes, since_start_ns) =
+            (self.census.take(&self.system, heap, collector), clock::monotonic_ns() - collector.start_ns);
+        let finest_ns = if matches!(self.options.target, Target::Command(..)) {
+            FINEST_CENSUS_NS
+        } else {
+            timelines::SYSTEM_PERIOD_NS
+        };
+        Duration::from_nanos(timelines::period_ns(finest_ns, since_start_ns, processes))
     }
 
     /// The periodic work. Says whether the set of descriptors has changed.
@@ -177,6 +225,7 @@ impl Capture {
         if sweeps && pipeline.needs_sweep(now_ns) {
             pipeline.sweep();
         }
+        pipeline.collector.holdings.timelines.read_system(&self.system, now_ns - pipeline.collector.start_ns);
         let is_tidying = now_ns - self.tidied_ns >= TIDY_EVERY_NS;
         let cpus_changed = pipeline.follow_hotplug(is_tidying, self.tidied_ns);
         if is_tidying {
@@ -205,7 +254,15 @@ impl Capture {
     fn stop(&mut self) -> u64 {
         self.pipeline.cpus.stop();
         let end_ns = clock::monotonic_ns();
-        self.pipeline.probes.detach_tracepoints();
+        self.take_census();
+        let Pipeline { probes, heap, collector, .. } = &mut self.pipeline;
+        for process in probes.processes() {
+            let totals = heap.totals_now(process.pid).map(|totals| heap.since_start(process.pid, totals));
+            totals.inspect(|&totals| collector.heap_totals(process.pid, process.start_ns, totals));
+        }
+        collector.ledger.notes.extend(heap.failure.take());
+        collector.holdings.timelines.read_system(&self.system, end_ns - collector.start_ns);
+        probes.detach_tracepoints();
         while self.drain() {}
         end_ns
     }
@@ -214,7 +271,14 @@ impl Capture {
         let members = self.options.target.members(&self.system).into_iter().chain(self.survivors()).collect();
         self.pipeline.count_losses(&self.slots(), end_ns);
         let Pipeline { mut probes, cpus, mut collector, scheduling, mut counted, blocks, .. } = self.pipeline;
-        self.run.scheduling = scheduling.finish(&members, end_ns);
+        let (sums, charged) = scheduling.finish(&members, end_ns).unzip();
+        self.run.scheduling = sums;
+        // A process may have spent part of its time outside a cgroup.
+        for ((pid, start_ns), ran_ns) in
+            charged.into_iter().flatten().filter(|_| !matches!(self.options.target, Target::Cgroup(_)))
+        {
+            collector.charge(pid, start_ns, ran_ns);
+        }
         self.run.duration_ns = end_ns - collector.start_ns;
         counted.collect(u64::MAX, &mut probes, &mut collector);
         blocks.finish(end_ns, &probes, &mut collector);

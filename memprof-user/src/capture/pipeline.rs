@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use memprof_common::{Count, LONG_BLOCK_NS, Loss, Sample, ScriptFrame, language, slot, stage};
+use memprof_common::{Count, LONG_BLOCK_NS, Loss, Notice, Sample, ScriptFrame, kind, language, slot, stage};
 use rustc_hash::FxHashMap;
 
 use super::blocks::{self, Blocks};
 use super::collector::Collector;
 use super::counted::Counted;
 use super::cpus::Cpus;
+use super::heap::Heap;
 use super::scheduling::SchedulingSums;
 use crate::bpf::{Probes, Record};
 use crate::runtimes::frames_of_blocked_thread;
@@ -23,6 +24,8 @@ pub struct Pipeline {
     pub scheduling: SchedulingSums,
     pub counted: Counted,
     pub blocks: Blocks,
+    pub heap: Heap,
+    pub follows_heap: bool,
     /// Read from the CPUs' side bands, but not applied yet.
     changes: Vec<(u64, Change)>,
     /// Every change before this moment has been applied.
@@ -44,6 +47,8 @@ impl Pipeline {
             cpus,
             collector,
             scheduling,
+            heap: Heap::default(),
+            follows_heap: false,
             counted,
             blocks,
             changes,
@@ -76,12 +81,16 @@ impl Pipeline {
             }
         }
         self.previous_catch_up_ns = std::mem::replace(&mut self.caught_up_ns, now_ns);
-        self.follow_runtimes();
+        self.follow_news();
     }
 
-    pub fn follow_runtimes(&mut self) {
+    pub fn follow_news(&mut self) {
         let (runtimes, processes) = self.collector.runtimes();
-        runtimes.follow(processes, |pid, runtime| self.probes.set_runtime(pid, runtime));
+        let news = std::mem::take(&mut processes.news);
+        for (pid, news) in news.iter().filter(|_| self.follows_heap) {
+            self.heap.follow(*pid, news, &mut self.probes);
+        }
+        runtimes.follow(news, processes, |pid, runtime| self.probes.set_runtime(pid, runtime));
     }
 
     pub fn handle(&mut self, record: Record<'_>) {
@@ -95,6 +104,11 @@ impl Pipeline {
                 let (runtimes, processes) = self.collector.runtimes();
                 runtimes.python_function(&code, processes);
             }
+            Record::Notice(notice @ Notice { kind: kind::HEAP_TOTALS, .. }) => {
+                let totals = self.heap.since_start(notice.pid, [notice.first, notice.second]);
+                self.collector.heap_totals(notice.pid, notice.process_start_ns, totals);
+            }
+            Record::Notice(notice) => self.collector.notice(notice),
             Record::Woke(woke) => self.blocks.ended(woke, &mut self.collector),
             Record::ThreadEnd(end) => {
                 self.scheduling.thread_ended(end);
@@ -114,11 +128,12 @@ impl Pipeline {
         if self.cgroups_seen.insert(sample.cgroup_id) {
             self.scheduling.watch_cgroup_of(sample.pid);
         }
-        let is_hidden = self.collector.ledger.kernel_is_hidden;
-        let kernel_names = &mut |address| if is_hidden { None } else { self.probes.kernel_name(address) };
-        let key = self.collector.add_sample(snapshot, kernel_names);
+        let key = self.collector.add_sample(snapshot, &mut |address| self.probes.kernel_name(address));
         if sample.slot == slot::OFF_CPU {
             self.blocks.began(sample, key, &mut self.collector);
+        }
+        for (kernel_tid, gap) in self.collector.stacks.gaps.drain(..) {
+            self.probes.set_gap(kernel_tid, gap);
         }
         self.counted.expect_repeats(sample, key);
     }
@@ -126,7 +141,7 @@ impl Pipeline {
     /// Finds out what runs in a process, the first time that it is sampled.
     fn meet(&mut self, sample: &Sample) {
         self.collector.processes.at(sample.pid, sample.time_ns);
-        self.follow_runtimes();
+        self.follow_news();
     }
 
     /// Whether some block may be growing long with no stack taken.
@@ -164,7 +179,7 @@ impl Pipeline {
         // Frames whose samples found no room.
         self.scripts.retain(|&(_, time_ns), _| time_ns + LONG_BLOCK_NS > now_ns);
         // Losses that belong to no event are counted under `cpu`.
-        let slots = slots.iter().copied().filter(|&slot| slot != slot::CPU).chain([slot::CPU]);
+        let slots = slots.iter().copied().filter(|&slot| slot != slot::CPU && slot < slot::COUNT).chain([slot::CPU]);
         for (loss, slot) in slots.flat_map(|slot| Loss::IN_KERNEL.map(|loss| (loss, slot))) {
             let total = self.probes.lost(loss, slot);
             let before = self.lost_so_far.insert((loss, slot), total).unwrap_or_default();

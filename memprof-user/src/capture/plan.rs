@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use memprof_common::{MAX_RINGS, Settings, slot, user_stack};
 
+use super::events::{needs_heap, needs_owners};
 use super::{Frames, Options, Unwind};
 use crate::bpf::{Plan, layout};
 use crate::procfs::System;
@@ -27,9 +28,14 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         _ => user_stack::FRAME_POINTERS,
     };
     let perf_events = options.events.iter().filter(|spec| spec.selector.is_some()).count() as u64;
-    let traced = options.events.len() as u64 - perf_events;
+    let (follows_pages, heap) = (needs_owners(&options.events), needs_heap(&options.events));
+    let page_alloc = has(slot::PAGE_ALLOC) || follows_pages;
+    let traced = [page_alloc, has(slot::PAGE_FREE), has(slot::OFF_CPU), heap].into_iter().map(u64::from).sum::<u64>();
+    let frames = follows_pages
+        .then(|| system.page_frames().context("cannot read /proc/zoneinfo. Leave page-live and page-peak out of -e"));
     // An interval that was asked for never widens, so expect as many stacks as a CPU can take.
-    let traced_rate = if options.page_interval.is_some() { 20_000 } else { TRACEPOINT_SAMPLES_PER_SECOND };
+    let traced_rate =
+        if options.page_interval.or(options.heap_interval).is_some() { 20_000 } else { TRACEPOINT_SAMPLES_PER_SECOND };
     let (rings, ring_bytes) =
         rings(system.online_cpus().len(), perf_events * options.frequency_hz + traced * traced_rate);
     let settings = Settings {
@@ -45,6 +51,10 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         kernel_stack: (options.frames != Frames::User).into(),
         may_read_user: may_read_user.into(),
         ring_mask: rings - 1,
+        follows_pages: follows_pages.into(),
+        page_words: frames.transpose()?.map_or(1, |(spanned, present)| page_words(spanned, present)),
+        samples_frees: has(slot::PAGE_FREE).into(),
+        reports_lives: (follows_pages || heap).into(),
         layout: layout::read(&system.btf_path())
             .context("cannot use this kernel's BTF; please report it with `uname -a`")?,
     };
@@ -52,8 +62,9 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         settings,
         ring_bytes: ring_bytes as u32,
         perf_events: perf_events > 0,
-        page_alloc: has(slot::PAGE_ALLOC),
-        page_free: has(slot::PAGE_FREE),
+        page_alloc,
+        page_free: has(slot::PAGE_FREE) || follows_pages,
+        heap,
         off_cpu: has(slot::OFF_CPU),
     })
 }
@@ -66,6 +77,11 @@ pub fn max_frequency_hz(system: &System) -> u64 {
     max.saturating_sub(2 * ticks).max(max.min(ticks - 1))
 }
 
+/// One bit for each page frame. With holes many times the size of the memory, distant pages have to share.
+fn page_words(spanned: u64, present: u64) -> u32 {
+    (spanned.min(present * 16).div_ceil(64) + 1) as u32
+}
+
 /// How many rings, of how many bytes each. Both are powers of two.
 fn rings(cpus: usize, samples_per_cpu_second: u64) -> (u32, u64) {
     let rings = (cpus.div_ceil(CPUS_PER_RING) as u32).next_power_of_two().min(MAX_RINGS);
@@ -76,7 +92,17 @@ fn rings(cpus: usize, samples_per_cpu_second: u64) -> (u32, u64) {
 
 #[cfg(test)]
 mod tests {
-    use super::rings;
+    use super::{page_words, rings};
+
+    #[test]
+    fn the_tables_of_a_large_machine_stay_small() {
+        const PAGES: u64 = (1 << 40) / 4096;
+        let bytes = |spanned, present| u64::from(page_words(spanned, present)) * 8;
+        let (count, each) = rings(192, 19 + 2 * super::TRACEPOINT_SAMPLES_PER_SECOND);
+        assert!(bytes(PAGES + (1 << 20), PAGES) < 33 << 20);
+        assert!(bytes(PAGES * 1000, PAGES) + u64::from(count) * each < (1 << 40) / 1000);
+        assert!(bytes(1 << 20, 1 << 18) < (1 << 30) / 1000);
+    }
 
     #[test]
     fn rings_grow_with_the_machine_up_to_a_bound() {

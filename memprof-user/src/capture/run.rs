@@ -8,6 +8,7 @@ use memprof_common::slot;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
+use super::heap::Heap;
 use super::{Capture, Launched, Target};
 use crate::model::Recording;
 use crate::runtimes::Leftovers;
@@ -31,8 +32,8 @@ pub struct Finished {
     pub recording: Recording,
     pub ending: Ending,
     pub command: Option<Launched>,
-    /// To be dropped once the command has ended.
-    pub leftovers: Leftovers,
+    /// Files that are removed when this is dropped, which should be once the command has ended.
+    _leftovers: (Leftovers, Heap),
 }
 
 /// From its creation on, SIGINT and SIGTERM no longer end memprof by themselves.
@@ -69,7 +70,7 @@ impl Capture {
         let mut command = match &self.options.target {
             Target::Command(program, arguments) => {
                 self.pipeline.scheduling.watch_cgroup_of(std::process::id());
-                let command = Launched::start(program, arguments)?;
+                let command = Launched::start(program, arguments, &self.environment)?;
                 self.pipeline.collector.processes.expect(command.pid());
                 Some(command)
             }
@@ -81,8 +82,9 @@ impl Capture {
         if let Some(command) = &mut command {
             command.note_descendants(&self.system, self.survivors());
         }
+        let heap = std::mem::take(&mut self.pipeline.heap);
         let (recording, leftovers) = self.finish(end_ns);
-        Ok(Finished { recording, ending, command, leftovers })
+        Ok(Finished { recording, ending, command, _leftovers: (leftovers, heap) })
     }
 
     async fn sample_until_end(
@@ -95,7 +97,7 @@ impl Capture {
         let mut changes = Watch::new(self.pipeline.cpus.descriptors())?;
         let mut ticks = interval(if self.has(slot::OFF_CPU) { TICK_WITH_OFF_CPU } else { TICK });
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut rest_until, mut more) = (None, false);
+        let (mut rest_until, mut more, mut census_at) = (None, false, Instant::now());
         loop {
             let exited =
                 async { if let Some(command) = &mut command { command.exited().await } else { pending().await } };
@@ -113,6 +115,7 @@ impl Capture {
                     let is_news = self.pipeline.collector.processes.files.opened() != opened;
                     rest_until = (!is_news).then(|| Instant::now() + REST_AFTER_NOTHING_NEW);
                 }
+                () = sleep_until(census_at) => census_at = (census_at + self.take_census()).max(Instant::now()),
                 _ = ticks.tick() => {
                     more = self.drain();
                     if self.tick() {

@@ -17,6 +17,9 @@ const START_ROUNDING_NS: u64 = 20_000_000;
 const EXIT_NS: u64 = 5_000_000_000;
 const MAX_CGROUPS: usize = 256;
 
+/// How long the scheduler says that each process ran, by its id and start time.
+pub type Charged = HashMap<(u32, u64), u64>;
+
 pub struct SchedulingSums {
     system: System,
     start_ns: u64,
@@ -26,6 +29,7 @@ pub struct SchedulingSums {
     exiting: HashMap<(u32, u64), ThreadEnd>,
     times: ThreadTimes,
     lived_ns: u64,
+    ran_ns: Charged,
     /// Each cgroup's first and latest reading.
     throttled_ns: BTreeMap<PathBuf, (u64, u64)>,
 }
@@ -34,7 +38,7 @@ impl SchedulingSums {
     pub fn start(system: &System, members: &BTreeSet<u32>) -> Self {
         let threads = members.iter().flat_map(|&pid| system.threads(pid).into_iter().map(move |tid| (pid, tid)));
         let before = threads.filter_map(|(pid, tid)| Some((tid, system.thread_times(pid, tid)?))).collect();
-        let (exiting, times, lived_ns, throttled_ns) = Default::default();
+        let (exiting, times, lived_ns, ran_ns, throttled_ns) = Default::default();
         let mut sums = Self {
             system: system.clone(),
             start_ns: clock::monotonic_ns(),
@@ -42,6 +46,7 @@ impl SchedulingSums {
             exiting,
             times,
             lived_ns,
+            ran_ns,
             throttled_ns,
         };
         members.iter().for_each(|&pid| sums.watch_cgroup_of(pid));
@@ -61,20 +66,22 @@ impl SchedulingSums {
 
     pub fn thread_ended(&mut self, end: &ThreadEnd) {
         let (key, now) = ((end.kernel_tid, end.start_ns), ThreadTimes { ran_ns: end.ran_ns, waited_ns: end.waited_ns });
+        let process = (end.process.pid, end.process.start_ns);
         if end.stage == stage::EXITING {
             let before =
                 if end.start_ns >= self.start_ns { Some(ThreadTimes::default()) } else { self.before.remove(&end.tid) };
             if let Some(before) = before {
-                self.add(before, now, end.time_ns.saturating_sub(end.start_ns.max(self.start_ns)));
+                self.add(process, before, now, end.time_ns.saturating_sub(end.start_ns.max(self.start_ns)));
                 self.exiting.insert(key, *end);
             }
         } else if let Some(exit) = self.exiting.remove(&key) {
             let tail_ns = (now.ran_ns + now.waited_ns).saturating_sub(exit.ran_ns + exit.waited_ns);
-            self.add(ThreadTimes { ran_ns: exit.ran_ns, waited_ns: exit.waited_ns }, now, tail_ns);
+            self.add(process, ThreadTimes { ran_ns: exit.ran_ns, waited_ns: exit.waited_ns }, now, tail_ns);
         }
     }
 
-    fn add(&mut self, before: ThreadTimes, now: ThreadTimes, lived_ns: u64) {
+    fn add(&mut self, process: (u32, u64), before: ThreadTimes, now: ThreadTimes, lived_ns: u64) {
+        *self.ran_ns.entry(process).or_default() += now.ran_ns.saturating_sub(before.ran_ns);
         self.times.ran_ns += now.ran_ns.saturating_sub(before.ran_ns);
         self.times.waited_ns += now.waited_ns.saturating_sub(before.waited_ns);
         self.lived_ns += lived_ns;
@@ -88,8 +95,8 @@ impl SchedulingSums {
         }
     }
 
-    /// `None` on a kernel that does not keep these figures.
-    pub fn finish(mut self, members: &BTreeSet<u32>, end_ns: u64) -> Option<Scheduling> {
+    /// The sums, and how long each process ran. `None` on a kernel that does not keep these figures.
+    pub fn finish(mut self, members: &BTreeSet<u32>, end_ns: u64) -> Option<(Scheduling, Charged)> {
         self.system.thread_times(std::process::id(), std::process::id())?;
         let exiting: BTreeSet<u32> = self.exiting.values().map(|exit| exit.tid).collect();
         let (system, duration_ns) = (self.system.clone(), end_ns.saturating_sub(self.start_ns));
@@ -103,18 +110,14 @@ impl SchedulingSums {
             // A thread that joined the target later brings along times from outside it, and is left out.
             let newborn = (age_ns <= duration_ns + START_ROUNDING_NS).then(ThreadTimes::default);
             if let Some(before) = self.before.get(&tid).copied().or(newborn) {
-                self.add(before, now, age_ns.min(duration_ns));
+                self.add((pid, system.start_ns(pid).unwrap_or(0)), before, now, age_ns.min(duration_ns));
             }
         }
         self.tidy(end_ns);
         let ThreadTimes { ran_ns, waited_ns } = self.times;
         let throttled_ns =
             self.throttled_ns.values().map(|(first, latest)| latest.saturating_sub(*first)).reduce(|a, b| a + b);
-        Some(Scheduling {
-            ran_ns,
-            waited_ns,
-            throttled_ns,
-            blocked_ns: self.lived_ns.saturating_sub(ran_ns + waited_ns),
-        })
+        let blocked_ns = self.lived_ns.saturating_sub(ran_ns + waited_ns);
+        Some((Scheduling { ran_ns, waited_ns, throttled_ns, blocked_ns }, self.ran_ns))
     }
 }

@@ -6,17 +6,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use memprof_common::{Loss, MAX_CHAIN, MAX_SCRIPT_FRAMES, Sample, context};
+use memprof_common::{Loss, MAX_CHAIN, MAX_SCRIPT_FRAMES, Sample, context, slot};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::ledger::Ledger;
 use super::weave::{Woven, weave};
-use crate::model::{Kind, Location, Module, Root, Stack};
+use crate::model::{Kind, Location, Memory, Module, Root, Stack};
 use crate::process::{self, Binary, Code, Processes, SourceLine, TargetFile};
 use crate::runtimes::{Leftovers, Outcome, Runtimes, Ticket};
 use crate::symbols::{self, Address, Namer, Reply, Request};
 use crate::sys::target_file::shared_path;
-use crate::unwind::{Frame, Snapshot, Unwinder};
+use crate::unwind::{self, Frame, Snapshot, Unwinder};
 
 /// Functions that start a thread or a coroutine, for when their unwind data does not say so.
 const START_FUNCTIONS: [&str; 7] =
@@ -24,15 +24,26 @@ const START_FUNCTIONS: [&str; 7] =
 /// The kernel's way from a tracepoint to memprof's program, which is not part of what is measured.
 const PROBE_FUNCTIONS: [&str; 5] = ["bpf_prog_", "bpf_get_stack", "bpf_trace_run", "__bpf_trace_", "__traceiter_"];
 
-/// Names a kernel address. `None` if there is no symbol, or symbols are hidden.
+/// What allocates below one of these, it does for the page cache.
+const CACHE_FUNCTIONS: [&str; 6] = ["filemap_", "__filemap_", "page_cache_", "__page_cache_", "pagecache_", "shmem_"];
+
+/// Names a kernel address. `None` if there is no symbol.
 pub type KernelNames<'a> = &'a mut dyn FnMut(u64) -> Option<String>;
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct Walked {
     root: Root,
+    memory: Option<Memory>,
     cut: Option<Loss>,
     /// Innermost first.
     places: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+struct KernelPlace {
+    place: u32,
+    is_probe: bool,
+    fills_cache: bool,
 }
 
 /// A place in a file that is waiting for its name.
@@ -52,16 +63,18 @@ pub struct Batch {
 
 pub struct Stacks {
     pub runtimes: Runtimes,
+    /// By thread, a part of the stack that has turned out to need no copying, or `None` where that no longer holds.
+    pub gaps: Vec<(u32, Option<[u64; 2]>)>,
     unwinder: Unwinder,
     namer: Namer<Batch>,
     walked: IndexSet<Walked, FxBuildHasher>,
     /// Each place's location in the recording, once it has one.
     locations: Vec<u32>,
     in_files: FxHashMap<(u32, u64), u32>,
-    /// With whether the place is part of a probe.
-    in_kernel: FxHashMap<u64, (u32, bool)>,
+    in_kernel: FxHashMap<u64, KernelPlace>,
     by_location: FxHashMap<u32, u32>,
     by_ticket: FxHashMap<Ticket, u32>,
+    holding: FxHashMap<(u32, Memory), u32>,
     /// By binary.
     waiting: HashMap<u32, Vec<Waiting>>,
     frames: Vec<Frame>,
@@ -70,10 +83,22 @@ pub struct Stacks {
 
 impl Stacks {
     pub fn new(namer: Namer<Batch>, runtimes: Runtimes) -> Self {
-        let (unwinder, walked, locations, in_files, in_kernel, by_location, by_ticket, waiting, frames, scratch) =
-            Default::default();
+        let (
+            unwinder,
+            walked,
+            locations,
+            in_files,
+            in_kernel,
+            by_location,
+            by_ticket,
+            holding,
+            waiting,
+            frames,
+            scratch,
+        ) = Default::default();
         Self {
             runtimes,
+            gaps: Vec::new(),
             unwinder,
             namer,
             walked,
@@ -82,6 +107,7 @@ impl Stacks {
             in_kernel,
             by_location,
             by_ticket,
+            holding,
             waiting,
             frames,
             scratch,
@@ -99,11 +125,11 @@ impl Stacks {
         processes: &mut Processes,
         kernel_names: KernelNames<'_>,
         ledger: &mut Ledger,
-    ) -> u32 {
+    ) -> (u32, Option<Memory>) {
         let sample = snapshot.sample;
         let mut walked = std::mem::take(&mut self.scratch);
         walked.places.clear();
-        self.add_kernel_frames(sample, &mut walked.places, kernel_names, ledger);
+        let is_for_cache = self.add_kernel_frames(sample, &mut walked.places, kernel_names, ledger);
         walked.cut = (usize::from(sample.kernel_len) >= MAX_CHAIN).then_some(Loss::StackTooDeep);
         walked.root = match sample.context {
             context::EXEC => Root::Exec,
@@ -117,6 +143,19 @@ impl Stacks {
                     .err()
                     .or(walked.cut)
                     .or((snapshot.script.len() >= MAX_SCRIPT_FRAMES).then_some(Loss::StackTooDeep));
+                if sample.gap_bytes != 0 && end.is_ok() != (sample.gap_is_known != 0) {
+                    self.gaps.push((sample.kernel_tid, end.ok().and_then(|()| unwind::largest_gap(&frames))));
+                }
+                // The heap library's own frames end at the function that the program called.
+                if sample.slot == slot::HEAP_ALLOC {
+                    let file =
+                        |frame: &Frame| if let Code::File(binary, _) = &frame.code { Some(binary.id) } else { None };
+                    let inside = frames
+                        .iter()
+                        .take_while(|frame| file(frame).is_some() && file(frame) == file(&frames[0]))
+                        .count();
+                    frames.drain(..inside.saturating_sub(1));
+                }
                 weave(&frames, snapshot.script, |frame| {
                     walked.places.push(match frame {
                         Woven::Script(frame) => {
@@ -133,33 +172,54 @@ impl Stacks {
         };
         let index = self.walked.get_index_of(&walked).unwrap_or_else(|| self.walked.insert_full(walked.clone()).0);
         self.scratch = walked;
-        index as u32
+        let memory = match (sample.is_movable != 0, is_for_cache) {
+            (false, _) => Memory::Kernel,
+            (true, true) => Memory::PageCache,
+            (true, false) => Memory::Anonymous,
+        };
+        (index as u32, (sample.slot == slot::PAGE_ALLOC && sample.block != 0).then_some(memory))
     }
 
+    /// The same stack, as the holder of one kind of memory.
+    pub fn of_memory(&mut self, stack: u32, memory: Memory) -> u32 {
+        *self.holding.entry((stack, memory)).or_insert_with(|| {
+            self.walked.insert_full(Walked { memory: Some(memory), ..self.walked[stack as usize].clone() }).0 as u32
+        })
+    }
+
+    /// Says whether any of them fills the page cache.
     fn add_kernel_frames(
         &mut self,
         sample: &Sample,
         places: &mut Vec<u32>,
         kernel_names: KernelNames<'_>,
         ledger: &mut Ledger,
-    ) {
-        let from_tracepoint =
-            (memprof_common::slot::PAGE_ALLOC..memprof_common::slot::FIRST_COUNTER).contains(&sample.slot);
+    ) -> bool {
+        let (mut is_in_probe, mut fills_cache) =
+            ((slot::PAGE_ALLOC..slot::FIRST_COUNTER).contains(&sample.slot), false);
         for (depth, &address) in sample.kernel.iter().take(sample.kernel_len.into()).enumerate() {
             // A return address may already belong to the next function.
             let address = address.wrapping_sub(u64::from(depth > 0));
-            let (place, is_probe) = self.in_kernel.get(&address).copied().unwrap_or_else(|| {
-                let name = kernel_names(address).unwrap_or_else(|| "[kernel]".to_owned());
-                let is_probe = PROBE_FUNCTIONS.iter().any(|prefix| name.starts_with(prefix));
-                let known = (self.named_place(ledger.builder.named_location(&name, Kind::Kernel)), is_probe);
-                self.in_kernel.insert(address, known);
-                known
+            let known = self.in_kernel.get(&address).copied().unwrap_or_else(|| {
+                let name = kernel_names(address);
+                let starts_as = |starts: &[&str]| {
+                    starts.iter().any(|start| name.as_ref().is_some_and(|name| name.starts_with(start)))
+                };
+                let shown = name.as_deref().filter(|_| !ledger.kernel_is_hidden).unwrap_or("[kernel]");
+                let place = self.named_place(ledger.builder.named_location(shown, Kind::Kernel));
+                *self.in_kernel.entry(address).or_insert(KernelPlace {
+                    place,
+                    is_probe: starts_as(&PROBE_FUNCTIONS),
+                    fills_cache: starts_as(&CACHE_FUNCTIONS),
+                })
             });
-            let is_hidden_again = places.last() == Some(&place) && ledger.kernel_is_hidden;
-            if !(from_tracepoint && is_probe && places.is_empty() || is_hidden_again) {
-                places.push(place);
+            (is_in_probe, fills_cache) = (is_in_probe && known.is_probe, fills_cache || known.fills_cache);
+            let is_hidden_again = ledger.kernel_is_hidden && places.last() == Some(&known.place);
+            if !(is_in_probe || is_hidden_again || ledger.drops_kernel_frames) {
+                places.push(known.place);
             }
         }
+        fills_cache
     }
 
     /// Modules come and go, and others take their addresses.
@@ -244,7 +304,7 @@ impl Stacks {
         let unchained: FxHashSet<u32> =
             unchained.iter().filter_map(|ticket| self.by_ticket.get(ticket).copied()).collect();
         for (ticket, place) in self.by_ticket {
-            let unknown = || SourceLine { function: "[anonymous]".to_owned(), file: String::new(), line: 0 };
+            let unknown = || SourceLine { function: "[anonymous code]".to_owned(), file: String::new(), line: 0 };
             let frames =
                 symbols::frames(&mut ledger.builder, vec![names.take(ticket).unwrap_or_else(unknown)], Kind::Script);
             self.locations[place as usize] = ledger.builder.location(Location { frames, ..Location::default() });
@@ -262,7 +322,7 @@ impl Stacks {
             });
             let cut = walked.places.iter().any(|place| unchained.contains(place)).then_some(Loss::ChainEnded).or(cut);
             let root = if cut.is_some() { Root::Incomplete } else { walked.root };
-            (ledger.builder.stack(Stack { root, locations }), cut)
+            (ledger.builder.stack(Stack { root, memory: walked.memory, locations }), cut)
         };
         (self.walked.into_iter().map(enter).collect(), leftovers)
     }

@@ -21,7 +21,7 @@ const HZ_FOR_WHAT_RUNS: u64 = 99;
 pub struct CaptureArgs {
     /// Events, separated by commas; a leading + adds them to the defaults
     ///
-    /// The defaults are cpu, page-alloc and page-free, and where the machine has them cycles, instructions,
+    /// The defaults are cpu and pages (page-alloc, page-free, page-live and page-peak), and where the machine has them cycles, instructions,
     /// branch-misses and cache-misses. There are also off-cpu, perf's generic names such as page-faults, and raw rNNNN.
     #[arg(short, long = "event", value_name = "EVENT")]
     events: Vec<String>,
@@ -31,6 +31,12 @@ pub struct CaptureArgs {
     /// Take a stack every so many bytes of pages [default: 256K, wider under load]
     #[arg(long, value_name = "SIZE", value_parser = page_interval)]
     page_interval: Option<u64>,
+    /// Sample malloc and its relatives too
+    #[arg(long)]
+    heap: bool,
+    /// With --heap and a command, take a stack every so many bytes; 1 takes every block [default: 512K]
+    #[arg(long, value_name = "SIZE", value_parser = heap_interval, requires_all = ["heap", "command"])]
+    heap_interval: Option<u64>,
     /// How to take user stacks
     #[arg(long, value_enum, default_value = "auto")]
     unwind: Unwind,
@@ -78,9 +84,22 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.filter(|duration| !duration.is_zero()).ok_or_else(|| "give a time such as 500ms, 30s or 5m".to_owned())
 }
 
+pub fn size(text: &str) -> Result<u64, String> {
+    parse_size::Config::new()
+        .with_binary()
+        .parse_size(text)
+        .map_err(|_| "give a size such as 512, 64K or 1M".to_owned())
+}
+
+fn heap_interval(text: &str) -> Result<u64, String> {
+    size(text).ok().filter(|size| (1..=1 << 30).contains(size)).ok_or_else(|| "give a size from 1 to 1G".to_owned())
+}
+
 fn page_interval(text: &str) -> Result<u64, String> {
-    let size = parse_size::Config::new().with_binary().parse_size(text).ok();
-    size.filter(|size| (4 << 10..=1 << 30).contains(size)).ok_or_else(|| "give a size from 4K to 1G".to_owned())
+    size(text)
+        .ok()
+        .filter(|size| (4 << 10..=1 << 30).contains(size))
+        .ok_or_else(|| "give a size from 4K to 1G".to_owned())
 }
 
 impl TargetArgs {
@@ -97,7 +116,8 @@ impl TargetArgs {
 }
 
 impl CaptureArgs {
-    fn options(self) -> Result<Options> {
+    fn options(mut self) -> Result<Options> {
+        self.events.extend(self.heap.then(|| "+heap".to_owned()));
         let (events, target) = (capture::select(&self.events)?, self.target.resolve()?);
         let default_hz = if matches!(target, Target::Command(..)) { HZ_FOR_A_COMMAND } else { HZ_FOR_WHAT_RUNS };
         let frames = match (self.kernel_only, self.user_only) {
@@ -112,6 +132,7 @@ impl CaptureArgs {
             events,
             frequency_hz,
             page_interval,
+            heap_interval: self.heap_interval,
             unwind: self.unwind,
             frames,
             attaches,
@@ -119,35 +140,45 @@ impl CaptureArgs {
         })
     }
 
-    /// Records, has `save` write the output and return the closing words, and returns the exit code.
     pub fn record(self, save: impl FnOnce(&Recording) -> Result<String>) -> Result<u8> {
         let options = self.options()?;
-        // A command has the terminal to itself.
-        let shows_progress = !matches!(options.target, Target::Command(..));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async {
-            let mut signals = Signals::catch()?;
-            let capture = Capture::prepare(options)?;
-            let progress = if shows_progress { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
-            progress.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
-            let message = format!("recording {}; Ctrl-C ends it", clipped(capture.target(), 50));
-            let started = || {
-                log::info!("sampling");
-                if !progress.is_hidden() {
-                    progress.set_message(message);
-                    progress.enable_steady_tick(Duration::from_millis(250));
-                }
-            };
-            let finished = capture.run(&mut signals, started).await?;
-            progress.finish_and_clear();
-            let saved = save(&finished.recording);
-            let waiting = || say("memprof: waiting for the command to stop; one more Ctrl-C kills it\n");
-            let code = match finished.command {
-                Some(command) => command.conclude(finished.ending, &mut signals, waiting).await?,
-                None => 0,
-            };
-            say(&saved?);
-            Ok(code)
-        })
+        with_signals(async |signals| record(options, signals, save).await)
     }
+}
+
+/// Runs `work` with SIGINT and SIGTERM caught.
+pub fn with_signals<T>(work: impl AsyncFnOnce(&mut Signals) -> Result<T>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async { work(&mut Signals::catch()?).await })
+}
+
+/// Records, has `save` write the output and return the closing words, and returns the exit code.
+pub async fn record(
+    options: Options,
+    signals: &mut Signals,
+    save: impl FnOnce(&Recording) -> Result<String>,
+) -> Result<u8> {
+    // A command has the terminal to itself.
+    let progress =
+        if matches!(options.target, Target::Command(..)) { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
+    let capture = Capture::prepare(options)?;
+    progress.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
+    let message = format!("recording {}; Ctrl-C ends it", clipped(capture.target(), 50));
+    let started = || {
+        log::info!("sampling");
+        if !progress.is_hidden() {
+            progress.set_message(message);
+            progress.enable_steady_tick(Duration::from_millis(250));
+        }
+    };
+    let finished = capture.run(signals, started).await?;
+    progress.finish_and_clear();
+    let saved = save(&finished.recording);
+    let waiting = || say("memprof: waiting for the command to stop; one more Ctrl-C kills it\n");
+    let code = match finished.command {
+        Some(command) => command.conclude(finished.ending, signals, waiting).await?,
+        None => 0,
+    };
+    say(&saved?);
+    Ok(code)
 }

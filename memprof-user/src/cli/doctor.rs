@@ -43,9 +43,10 @@ pub fn run(args: &Args) -> Result<u8> {
 fn programs() -> Result<Check> {
     let options = Options {
         target: Target::Processes(Vec::new()),
-        events: capture::select(&["cpu,pages,off-cpu".to_owned()])?,
+        events: capture::select(&["cpu,pages,heap,off-cpu".to_owned()])?,
         frequency_hz: 99,
         page_interval: None,
+        heap_interval: None,
         unwind: Unwind::Auto,
         frames: Frames::Both,
         attaches: false,

@@ -2,14 +2,17 @@
 
 mod capture_args;
 mod doctor;
+mod experiment;
 mod export;
 mod flamegraph;
+mod heap_library;
 mod info;
 mod print;
 mod profile;
 mod record;
 mod report;
 mod source;
+mod timeline;
 mod top;
 
 use std::process::ExitCode;
@@ -53,10 +56,18 @@ enum Verb {
     Flamegraph(flamegraph::Args),
     /// Write a recording in another tool's format
     Export(export::Args),
+    /// Plot each process's heap, stack and pages over time
+    Timeline(timeline::Args),
+    /// Run small workloads that use memory in known ways, and plot them
+    Experiment(experiment::Args),
+    /// Write the library that a service has to start with for --heap
+    HeapLibrary(heap_library::Args),
     /// Say what works on this machine, and how to fix what does not
     Doctor(doctor::Args),
     #[command(name = worker::VERB, hide = true)]
     Worker,
+    #[command(name = crate::experiment::VERB, hide = true)]
+    Perform { experiment: String },
 }
 
 fn run(verb: Verb) -> Result<u8> {
@@ -69,6 +80,10 @@ fn run(verb: Verb) -> Result<u8> {
         Verb::Top(args) => top::run(&args).map(|()| 0),
         Verb::Flamegraph(args) => flamegraph::run(&args).map(|()| 0),
         Verb::Export(args) => export::run(&args).map(|()| 0),
+        Verb::Timeline(args) => timeline::run(&args).map(|()| 0),
+        Verb::Experiment(args) => experiment::run(&args),
+        Verb::HeapLibrary(args) => heap_library::run(&args).map(|()| 0),
+        Verb::Perform { experiment } => crate::experiment::perform(&serde_json::from_str(&experiment)?).map(|()| 0),
         Verb::Worker => worker::serve().map(|()| 0),
     }
 }

@@ -4,7 +4,6 @@ use anyhow::Result;
 
 use super::capture_args::CaptureArgs;
 use super::report::ReportArgs;
-use crate::render::summary::summary;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,8 +15,5 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let directory = args.report.prepare()?;
-    args.capture.record(|recording| {
-        let paths = args.report.write(&directory, recording)?;
-        Ok(format!("\n{}\n{paths}", summary(recording)))
-    })
+    args.capture.record(|recording| args.report.write(&directory, recording))
 }

@@ -31,8 +31,7 @@ pub struct ReportArgs {
 
 pub fn run(args: &Args) -> Result<()> {
     let recording = args.source.load()?;
-    let paths = args.report.write(&args.report.prepare()?, &recording)?;
-    say(&format!("{}\n{paths}", summary::summary(&recording)));
+    say(&args.report.write(&args.report.prepare()?, &recording)?);
     Ok(())
 }
 
@@ -41,22 +40,26 @@ impl ReportArgs {
         Directory::create(&self.output)
     }
 
-    /// Returns the list of what it wrote.
+    /// Returns the summary, and the list of what it wrote.
     pub fn write(&self, directory: &Directory, recording: &Recording) -> Result<String> {
-        let earlier = store::read(&directory.entry(DEFAULT_FILE))
-            .map(|earlier| report::graph_names(&earlier))
-            .unwrap_or_default();
-        // First, so that a failure to draw loses nothing.
-        directory.write(DEFAULT_FILE, PRIVATE, &store::encode(recording)?)?;
-        let files = report::files(recording, self.split.threads)?;
-        for (name, contents) in &files {
-            directory.write(name, ORDINARY, contents.as_bytes())?;
-        }
-        // The graphs of an earlier run would pass for this one's.
-        for stale in earlier.iter().filter(|&stale| files.iter().all(|(name, _)| name != stale)) {
-            let _ = std::fs::remove_file(directory.entry(stale));
-        }
-        let names = files.iter().map(|(name, _)| name.as_str()).chain([DEFAULT_FILE]);
-        Ok(names.map(|name| format!("  {}\n", directory.path().join(name).display())).collect())
+        Ok(format!("\n{}\n{}", summary::summary(recording), write(directory, recording, self.split.threads)?))
     }
+}
+
+/// Returns the list of what it wrote.
+pub fn write(directory: &Directory, recording: &Recording, by_thread: bool) -> Result<String> {
+    let earlier =
+        store::read(&directory.entry(DEFAULT_FILE)).map(|earlier| report::graph_names(&earlier)).unwrap_or_default();
+    // First, so that a failure to draw loses nothing.
+    directory.write(DEFAULT_FILE, PRIVATE, &store::encode(recording)?)?;
+    let files = report::files(recording, by_thread)?;
+    for (name, contents) in &files {
+        directory.write(name, ORDINARY, contents.as_bytes())?;
+    }
+    // The graphs of an earlier run would pass for this one's.
+    for stale in earlier.iter().filter(|&stale| files.iter().all(|(name, _)| name != stale)) {
+        let _ = std::fs::remove_file(directory.entry(stale));
+    }
+    let names = files.iter().map(|(name, _)| name.as_str()).chain([DEFAULT_FILE]);
+    Ok(names.map(|name| format!("  {}\n", directory.path().join(name).display())).collect())
 }

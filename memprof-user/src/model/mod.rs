@@ -5,6 +5,7 @@
 
 mod builder;
 mod event;
+mod time;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 pub use builder::Builder;
 pub use event::*;
 use serde::{Deserialize, Serialize};
+pub use time::*;
 pub use validate::{Invalid, MAX_DEPTH};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,6 +28,11 @@ pub struct Recording {
     pub locations: Vec<Location>,
     pub stacks: Vec<Stack>,
     pub samples: Vec<Sample>,
+    /// For the `*-live` events: what a task and stack held at the end of each tick in which that changed.
+    pub history: Vec<Sample>,
+    /// The whole machine's CPU time.
+    pub system: Vec<CpuPoint>,
+    pub marks: Vec<Mark>,
     pub losses: Vec<Loss>,
     /// What was skipped or changed while recording, and why: one line each.
     pub notes: Vec<String>,
@@ -43,6 +50,8 @@ pub struct Run {
     pub cpus: u32,
     pub frequency_hz: u64,
     pub start_unix_ns: u64,
+    /// The same moment on the monotonic clock, which some traces go by.
+    pub start_monotonic_ns: u64,
     pub duration_ns: u64,
     pub scheduling: Option<Scheduling>,
     pub cost: Option<Cost>,
@@ -77,6 +86,7 @@ pub struct Process {
     pub name: String,
     /// By event, the totals that were counted exactly rather than sampled.
     pub exact: BTreeMap<String, u64>,
+    pub timeline: Vec<Point>,
 }
 
 /// Who was sampled: a thread, with the names and the cgroup that it had at that moment.
@@ -160,6 +170,32 @@ pub enum Root {
     Lost,
     /// Counted exactly, but too little for any stack to be taken.
     Unsampled,
+    /// Memory that the process had before the recording.
+    Before,
+    /// Resident memory that no allocation accounts for: the kernel moves and merges pages without telling.
+    Unexplained,
+}
+
+/// What pages are used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Memory {
+    Anonymous,
+    /// Files, and shared memory.
+    PageCache,
+    /// Page tables, slabs, socket buffers and the like.
+    Kernel,
+}
+
+impl Memory {
+    /// The frame that stands for it in a graph.
+    pub fn marker(self) -> &'static str {
+        match self {
+            Self::Anonymous => "[anonymous]",
+            Self::PageCache => "[page cache]",
+            Self::Kernel => "[kernel memory]",
+        }
+    }
 }
 
 impl Root {
@@ -173,20 +209,32 @@ impl Root {
             Self::User => Some("[user]"),
             Self::Lost => Some("[lost]"),
             Self::Unsampled => Some("[unsampled]"),
+            Self::Before => Some("[before recording]"),
+            Self::Unexplained => Some("[unexplained]"),
         }
     }
 
     /// Whether the stack holds all that there was, of what was asked for.
     pub fn is_whole(self) -> bool {
-        !matches!(self, Self::Incomplete | Self::Lost | Self::Unsampled)
+        !matches!(self, Self::Incomplete | Self::Lost | Self::Unsampled | Self::Before | Self::Unexplained)
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stack {
     pub root: Root,
+    /// Set in the stacks that hold pages.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Memory>,
     /// Outermost first.
     pub locations: Vec<u32>,
+}
+
+impl Stack {
+    /// The frames that stand between its process and its first location.
+    pub fn markers(&self) -> impl Iterator<Item = &'static str> {
+        self.root.marker().into_iter().chain(self.memory.map(Memory::marker))
+    }
 }
 
 /// Times are kept to this many nanoseconds.

@@ -34,9 +34,9 @@ impl Recording {
             (1..=64).contains(&name.len()) && name.bytes().all(allowed)
         };
         require(self.events.iter().all(|event| plain(&event.name)), "an event's name is not a plain word")?;
-        for task in &self.tasks {
-            require(task.process.is_none_or(|process| within(process, &self.processes)), "a task has no process")?;
-        }
+        let mut processes =
+            self.tasks.iter().map(|task| task.process).chain(self.marks.iter().map(|mark| mark.process)).flatten();
+        require(processes.all(|process| within(process, &self.processes)), "a task or a mark has no process")?;
         for location in &self.locations {
             require(location.module.is_none_or(|module| within(module, &self.modules)), "a location has no module")?;
             let named = location.frames.iter().all(|frame| within(frame.function, &self.functions));
@@ -51,7 +51,7 @@ impl Recording {
             require(depth <= MAX_DEPTH, "a stack is deeper than 65,536 frames")?;
         }
         let mut totals = vec![(0u128, 0u128); self.events.len()];
-        for sample in &self.samples {
+        for sample in self.samples.iter().chain(&self.history) {
             let known = within(sample.task, &self.tasks) && within(sample.stack, &self.stacks);
             require(known && within(sample.event, &self.events), "a sample has an unknown event, task or stack")?;
             let (value, count) = &mut totals[sample.event as usize];

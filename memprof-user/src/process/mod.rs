@@ -16,7 +16,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub use cgroups::{CgroupNames, container_id};
-pub use elf::{Elf, Extent};
+pub use elf::{Elf, Extent, exports};
 use files::Source;
 pub use files::{Binary, Files, Root, VDSO};
 pub use go::{GoFunction, GoTable};
@@ -51,10 +51,11 @@ pub struct SourceLine {
 
 /// What has happened to a process of the target, for those who follow its runtime.
 pub enum News {
-    /// With what to add to the file's own addresses.
+    /// With what to add to the file's own addresses, and whether it was mapped before memprof knew the process.
     Mapped {
         binary: Rc<Binary>,
         bias: u64,
+        is_older: bool,
     },
     ForkedFrom(u32),
     Exec,
@@ -83,7 +84,11 @@ struct Lineage {
     is_target: bool,
     /// Whether all that it has mapped has been opened, and is in the news.
     is_announced: bool,
+    /// 0 if it was there before the recording.
+    forked_ns: u64,
     exited_ns: Option<u64>,
+    /// It was found running after its first thread had exited, or may have.
+    has_outlived_exit: bool,
     /// Its id has gone to a process that is not followed.
     is_over: bool,
 }
@@ -110,7 +115,15 @@ impl Processes {
     pub fn expect(&mut self, pid: u32) {
         let root = self.files.root_of(std::process::id());
         let before_exec = Program { since_ns: 0, complete_at_ns: u64::MAX, root, image: Image::default() };
-        self.lineages.insert(pid, Lineage { programs: vec![before_exec], is_target: true, ..Lineage::default() });
+        self.lineages.insert(
+            pid,
+            Lineage {
+                programs: vec![before_exec],
+                is_target: true,
+                forked_ns: clock::monotonic_ns(),
+                ..Lineage::default()
+            },
+        );
     }
 
     /// Follows a running process of the target, and opens its files now if `open_files` says so.
@@ -130,6 +143,18 @@ impl Processes {
                 self.news.extend(open(&mut self.files, pid, mapping));
             }
         }
+    }
+
+    /// The target's processes that have not been seen to end, each with the time of its fork.
+    pub fn running_targets(&self) -> Vec<(u32, u64)> {
+        let is_running = |lineage: &Lineage| {
+            lineage.is_target && !lineage.is_over && (lineage.exited_ns.is_none() || lineage.has_outlived_exit)
+        };
+        self.lineages
+            .iter()
+            .filter(|(_, lineage)| is_running(lineage))
+            .map(|(&pid, lineage)| (pid, lineage.forked_ns))
+            .collect()
     }
 
     /// The root directory that a process has, or had.
@@ -185,6 +210,7 @@ impl Processes {
             // Other threads may have outlived the first. If so, look again later.
             lineage.exited_ns = Some(clock::monotonic_ns());
             let is_running = !lineage.is_over && self.system.is_running(pid);
+            lineage.has_outlived_exit = is_running;
             self.news.extend((lineage.is_target && !is_running).then_some((pid, News::Gone)));
             is_running
         });
@@ -210,6 +236,7 @@ impl Processes {
         if let Some((program, is_target, is_announced)) = inherited {
             let lineage = self.lineages.entry(pid).or_default();
             lineage.programs.push(program);
+            lineage.forked_ns = time_ns;
             (lineage.is_target, lineage.is_announced, lineage.exited_ns, lineage.is_over) =
                 (is_target, is_announced, None, false);
             self.news.extend(is_target.then_some((pid, News::ForkedFrom(parent))));
@@ -265,7 +292,7 @@ impl Processes {
 fn open(files: &mut Files, pid: u32, mapping: &Mapping<Backing>) -> Option<(u32, News)> {
     let binary = files.binary(mapping.source.as_ref()?, pid, mapping);
     let bias = binary.elf.as_ref()?.bias(mapping.start, mapping.file_offset)?;
-    Some((pid, News::Mapped { binary, bias }))
+    Some((pid, News::Mapped { binary, bias, is_older: mapping.since_ns == 0 }))
 }
 
 /// A mapping from `/proc`, as the side band would have reported it.

@@ -4,6 +4,7 @@
 mod cgroups;
 mod cpus;
 mod kernel;
+mod memory;
 mod processes;
 
 use std::path::{Path, PathBuf};

@@ -43,7 +43,7 @@ pub fn of_event(recording: &Recording, event: u32, by_thread: bool) -> io::Resul
         event,
         title: title(&format!("{} ({total})", event.name), recording),
         subtitle: format!(
-            "Width is {}; callers are below. Orange: kernel. Teal: inlined. Green: script. Click to zoom.",
+            "Width is {}; callers are below. Orange: kernel. Teal: inlined. Green: script.",
             meaning(event)
         ),
         legend: String::new(),
@@ -65,6 +65,14 @@ pub fn meaning(event: &Event) -> String {
         model::OFF_CPU => "time spent blocked".to_owned(),
         model::PAGE_ALLOC => "bytes of pages allocated, at first touch".to_owned(),
         model::PAGE_FREE => "bytes of pages freed".to_owned(),
+        model::PAGE_LIVE => "bytes of pages held at the end, by whoever first touched them".to_owned(),
+        model::PAGE_PEAK => "bytes of pages held at the peak, by whoever first touched them".to_owned(),
+        model::HEAP_ALLOC => "bytes allocated on the heap".to_owned(),
+        model::HEAP_LIVE => "bytes of the heap never freed".to_owned(),
+        model::HEAP_PEAK => "bytes of the heap in use at the peak".to_owned(),
+        model::HEAP_ALLOC_OBJECTS => "blocks allocated on the heap".to_owned(),
+        model::HEAP_LIVE_OBJECTS => "blocks of the heap never freed".to_owned(),
+        model::HEAP_PEAK_OBJECTS => "blocks of the heap in use at the peak".to_owned(),
         name => name.to_owned(),
     }
 }

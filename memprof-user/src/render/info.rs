@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::summary;
 use super::text::{amount, clipped, duration, printable, table};
-use crate::analysis::totals::{Totals, by_process, cpi};
+use crate::analysis::totals::{Totals, by_memory, by_process, cpi};
 use crate::model::{Recording, Unit};
 
 const PROCESSES_SHOWN: usize = 20;
@@ -81,6 +81,7 @@ pub fn json(recording: &Recording) -> Value {
             "samples": totals.all.count,
             "whole_share": totals.whole_share(),
             "lost": totals.lost,
+            "parts": by_memory(recording, index).into_iter().collect::<BTreeMap<_, _>>(),
             "ran_share": event.ran_share.unwrap_or(1.0),
         })
     };
@@ -96,12 +97,14 @@ pub fn json(recording: &Recording) -> Value {
             recording.events.iter().zip(&totals).map(|(event, totals)| (&event.name, totals[index])).collect();
         json!({"pid": process.pid, "name": process.name, "totals": totals, "threads": threads})
     };
+    let mark = |mark: &crate::model::Mark| json!({"name": mark.name, "time_ns": mark.time_ns, "pid": mark.process.map(|process| recording.processes[process as usize].pid)});
     json!({
         "run": recording.run,
         "events": recording.events.iter().zip(0..).map(event).collect::<Vec<_>>(),
         "cpi": cpi(recording),
         "processes": recording.processes.iter().zip(threads).enumerate().map(process).collect::<Vec<_>>(),
         "modules": recording.modules,
+        "marks": recording.marks.iter().map(mark).collect::<Vec<_>>(),
         "losses": recording.losses,
         "notes": recording.notes,
     })

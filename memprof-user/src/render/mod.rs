@@ -8,4 +8,5 @@ pub mod ratio;
 pub mod report;
 pub mod summary;
 pub mod text;
+pub mod timeline;
 pub mod top;

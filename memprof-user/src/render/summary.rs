@@ -3,7 +3,7 @@
 use super::text::{amount, clipped, count, duration, figure, percent, printable, table};
 use super::top;
 use crate::analysis::top::Table;
-use crate::analysis::totals::{Totals, cpi};
+use crate::analysis::totals::{Totals, by_memory, by_process, cpi};
 use crate::model::{self, Recording};
 
 const HOTTEST: usize = 10;
@@ -50,7 +50,12 @@ pub fn totals(recording: &Recording) -> String {
             _ if event.never_ran() => "never ran: no counter was free".to_owned(),
             Some(share) => format!("scaled up from {:.0}% of the time", share * 100.0),
             None if totals.lost > 0 => format!("{} lost", percent(totals.lost, totals.all.value)),
-            None => String::new(),
+            None => {
+                let part = |(name, value): (&str, u64)| {
+                    format!("{} {}", amount(value, event.unit), name.trim_matches(['[', ']']))
+                };
+                by_memory(recording, index).into_iter().map(part).collect::<Vec<_>>().join(", ")
+            }
         };
         let total = if event.never_ran() { "unknown".to_owned() } else { amount(totals.all.value, event.unit) };
         let whole = if totals.all.value > 0 { percent(totals.whole, totals.all.value) } else { "-".to_owned() };
@@ -71,8 +76,30 @@ pub fn totals(recording: &Recording) -> String {
 /// Losses, notes and advice, a line each.
 pub fn remarks(recording: &Recording) -> String {
     let losses = recording.losses.iter().map(|loss| format!("{} x {}", loss.count, loss.explanation));
-    let lines = losses.chain(recording.notes.iter().cloned()).chain(advice(recording));
+    let lines = oom_kills(recording).chain(losses).chain(recording.notes.iter().cloned()).chain(advice(recording));
     lines.map(|line| format!("  * {}\n", printable(&line))).collect()
+}
+
+fn oom_kills(recording: &Recording) -> impl Iterator<Item = String> {
+    let held = recording.event_index(model::PAGE_LIVE).map(|event| by_process(recording, event));
+    recording.marks.iter().filter(|mark| mark.name == model::OOM_KILL).filter_map(move |mark| {
+        let (index, when) = (mark.process? as usize, duration(mark.time_ns));
+        let (pid, name) = (recording.processes[index].pid, &recording.processes[index].name);
+        let holding =
+            held.as_ref().map(|held| format!(", holding {}: see page-live", amount(held[index], model::Unit::Bytes)));
+        Some(format!("the OOM killer ended {name} (pid {pid}) after {when}{}", holding.unwrap_or_default()))
+    })
+}
+
+/// Says why, if the heap view shows next to nothing of a target that took many pages.
+pub fn why_heap_is_empty(recording: &Recording) -> Option<String> {
+    let total = |name| recording.event_index(name).map(|event| Totals::of(recording, event).all.value);
+    let (heap, pages) = (total(model::HEAP_ALLOC)?, total(model::PAGE_ALLOC).unwrap_or(0));
+    (heap == 0 || heap < 1 << 20 && pages > 32 << 20).then(|| {
+        "the heap view is all but empty: the program maps its memory itself, or has its allocator linked in, \
+         or did not load the heap library. page-live shows its memory all the same"
+            .to_owned()
+    })
 }
 
 fn advice(recording: &Recording) -> impl Iterator<Item = String> {
@@ -85,7 +112,7 @@ fn advice(recording: &Recording) -> impl Iterator<Item = String> {
         .is_some_and(|times| times.blocked_ns > times.ran_ns && times.ran_ns + times.waited_ns < run.duration_ns / 2);
     let off_cpu = (waits && recording.event_index(model::OFF_CPU).is_none())
         .then(|| "the target was mostly blocked: add `-e +off-cpu` to see where".to_owned());
-    no_samples.into_iter().chain(off_cpu)
+    no_samples.into_iter().chain(off_cpu).chain(why_heap_is_empty(recording))
 }
 
 pub fn why_no_samples(recording: &Recording) -> String {

@@ -48,10 +48,10 @@ const RUNTIMES: [&dyn Runtime; 4] = [&go::Go, &python::Python, &jvm::Jvm, &v8::V
 const SYMBOLS: [&str; 5] = [python::STATE, python::VERSION, python::SINCE_3_10, jvm::SYMBOL, v8::SYMBOL];
 
 /// The variables to set for a launched command. The user's own flags come last, and so win.
-pub fn launch_environment() -> Vec<(&'static str, OsString)> {
+pub fn launch_environment() -> Vec<(OsString, OsString)> {
     let with_own = |(variable, flags): (&'static str, &str)| {
         let own = std::env::var_os(variable).map(|own| [" ".into(), own]);
-        (variable, [OsString::from(flags)].into_iter().chain(own.into_iter().flatten()).collect())
+        (variable.into(), [OsString::from(flags)].into_iter().chain(own.into_iter().flatten()).collect())
     };
     RUNTIMES.iter().filter_map(|runtime| runtime.launch_flags()).map(with_own).collect()
 }
@@ -93,12 +93,13 @@ impl Runtimes {
     /// Takes in the news of the processes, and passes what the BPF programs need to know to `tell`.
     pub fn follow(
         &mut self,
-        processes: &mut Processes,
+        news: Vec<(u32, News)>,
+        processes: &Processes,
         mut tell: impl FnMut(u32, Option<memprof_common::Runtime>) -> bool,
     ) {
-        for (pid, news) in std::mem::take(&mut processes.news) {
+        for (pid, news) in news {
             let runtime = match news {
-                News::Mapped { binary, bias } => match self.recognise(&binary) {
+                News::Mapped { binary, bias, .. } => match self.recognise(&binary) {
                     Some(Found::Readable(runtime)) => Some(moved(*runtime, bias)),
                     Some(Found::Jit(compiler)) => {
                         self.jits.recognised(pid, compiler, processes.root_of(pid), &mut self.notes);

@@ -62,6 +62,7 @@ fn layout(minor: u32, state: u64, binary: &Binary) -> Option<PythonLayout> {
         entry: entry::EVERY_FRAME,
         frame_previous: 24,
         frame_code: 32,
+        frame_globals: 48,
         frame_instruction: 96,
         frame_mark: 0,
         frame_bytes: 104,
@@ -72,6 +73,7 @@ fn layout(minor: u32, state: u64, binary: &Binary) -> Option<PythonLayout> {
         code_instructions: 0,
         ascii_text: 48,
         other_text: 72,
+        padding: 0,
     };
     let v3_11 = PythonLayout {
         interpreters: state.wrapping_add(40),
@@ -83,6 +85,7 @@ fn layout(minor: u32, state: u64, binary: &Binary) -> Option<PythonLayout> {
         call_frame: 8,
         entry: entry::FLAGGED,
         frame_previous: 48,
+        frame_globals: 8,
         frame_instruction: 56,
         frame_mark: 68,
         frame_bytes: 72,
@@ -100,6 +103,7 @@ fn layout(minor: u32, state: u64, binary: &Binary) -> Option<PythonLayout> {
         entry: entry::SHIM,
         frame_previous: 8,
         frame_code: 0,
+        frame_globals: 24,
         frame_mark: 70,
         code_first_line: 68,
         code_instructions: 192,
@@ -153,8 +157,9 @@ pub fn frames_of_blocked_thread(sample: &Sample, layout: PythonLayout) -> (Vec<S
         let _ = (0..MAX_PYTHON_THREADS).find(|_| !walk.next_thread(&memory) || walk.enter_thread(&memory));
         let (mut stack, mut codes) = (ScriptStack::zeroed(), Vec::new());
         while !walk.is_done() && (stack.len as usize) < MAX_SCRIPT_FRAMES {
-            if let Some(key) = walk.next_frame(&memory, &mut stack) {
-                let mut code = Code { pid, ..Code::zeroed() };
+            if walk.next_frame(&memory, &mut stack).is_some() {
+                let (key, mut code) = (walk.identify(&memory), Code { pid, ..Code::zeroed() });
+                walk.push_frame(&memory, key, &mut stack);
                 walk.describe(&memory, key, &mut code);
                 codes.push(code);
             }

@@ -1,5 +1,6 @@
 //! System calls, perf events, spawning and privileges. All `unsafe` code is here.
 
+pub mod blocks;
 pub mod bpf;
 pub mod clock;
 pub mod errand;

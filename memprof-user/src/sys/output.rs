@@ -21,6 +21,8 @@ use super::target_file::own_path;
 pub const PRIVATE: u32 = 0o600;
 /// Less the umask.
 pub const ORDINARY: u32 = 0o666;
+/// Code that others load and must not change.
+pub const READABLE: u32 = 0o644;
 
 pub struct Directory {
     fd: OwnedFd,

@@ -14,7 +14,7 @@ mod table;
 mod walk;
 
 use chain::Chain;
-use memprof_common::{Loss, Sample, ScriptFrame, context, frame_kind};
+use memprof_common::{Loss, STACK_PAGE, Sample, ScriptFrame, context, frame_kind};
 use sites::Sites;
 use stack::StackBytes;
 use walk::{Guess, Reached, Walk};
@@ -40,6 +40,15 @@ pub struct Snapshot<'a> {
     pub script: &'a [ScriptFrame],
 }
 
+/// The whole pages inside the largest of the frames, short of those at its ends that hold saved registers.
+pub fn largest_gap(frames: &[Frame]) -> Option<[u64; 2]> {
+    const PAGE: u64 = STACK_PAGE as u64;
+    let largest =
+        frames.windows(2).filter(|pair| pair[0].sp != 0).max_by_key(|pair| pair[1].sp.saturating_sub(pair[0].sp))?;
+    let (start, end) = ((largest[0].sp / PAGE + 2) * PAGE, (largest[1].sp / PAGE).checked_sub(1)? * PAGE);
+    (start < end).then_some([start, end])
+}
+
 #[derive(Default)]
 pub struct Unwinder {
     sites: Sites,
@@ -58,7 +67,7 @@ impl Unwinder {
         if sample.context == context::FRAME_POINTERS {
             return Chain { sites: &mut self.sites, space, sample }.follow(sample.leaf_callers, frames);
         }
-        let stack = StackBytes { base: sample.stack_base, bytes: snapshot.pages, unread_pages: sample.unread_pages };
+        let stack = StackBytes { sample, bytes: snapshot.pages };
         let mut end = Ok(Reached::Root);
         // A guess stands if the walk goes on from it to the root. Failing that, the longest walk does.
         for &guess in arch::GUESSES {

@@ -108,7 +108,7 @@ impl Walk<'_, '_> {
             }
             Guess::FramePointer => {
                 // Beyond the copied bytes of a stack that was cut, the frame may be real.
-                let is_cut = self.sample.context == context::OTHER_STACK;
+                let is_cut = self.sample.context == context::OTHER_STACK || self.sample.gap_bytes != 0;
                 let word = |at| self.stack.word(at).map_err(|loss| if is_cut { loss } else { Loss::NoUnwindData });
                 if fp < sp && !is_cut || fp == 0 {
                     return Err(Loss::NoUnwindData);

@@ -64,7 +64,7 @@ impl Replay {
         let mut collector =
             Collector::new(events, processes, &system, Default::default(), env!("CARGO_BIN_EXE_memprof").into())
                 .unwrap();
-        collector.start_ns = clock::monotonic_ns();
+        collector.start_at(clock::monotonic_ns());
         collector.processes.expect(PID);
         let mut replay = Self { collector };
         replay.change(1, Change::Exec { pid: PID });

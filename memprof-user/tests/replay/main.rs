@@ -49,7 +49,7 @@ fn a_sample_is_unwound_against_the_mappings_of_its_own_moment() {
         "{:?}",
         stack_of(&recording, 1)
     );
-    assert!(stack_of(&recording, 2).1.ends_with("[anonymous]"));
+    assert!(stack_of(&recording, 2).1.ends_with("[anonymous code]"));
     assert_eq!(stack_of(&recording, 8), (Root::Incomplete, "[unknown]".to_owned()));
 }
 

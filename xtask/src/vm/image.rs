@@ -9,7 +9,7 @@ use super::PASSED;
 use super::debian::Packages;
 use crate::build::Built;
 
-const LIBRARIES: [&str; 3] = ["libc.so.6", "libm.so.6", "libgcc_s.so.1"];
+const LIBRARIES: [&str; 4] = ["libc.so.6", "libdl.so.2", "libm.so.6", "libgcc_s.so.1"];
 
 /// The first root cannot be pivoted or lie under an overlay, so everything moves to a tmpfs.
 const INIT: &str = "#!/bin/busybox sh

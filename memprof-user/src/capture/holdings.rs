@@ -1,0 +1,364 @@
+//! Who holds what: follows each sampled block of pages or of the heap from its allocation to its free.
+//!
+//! Records come from several rings, so they wait here until they can be applied in time order.
+
+use std::collections::{BTreeMap, HashMap};
+
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
+
+use super::timelines::{Reading, Timelines};
+use crate::model::{Point, TICK_NS};
+
+/// A gap between the sampled pages and the resident size counts as real above both of these.
+const NOISE_BYTES: u64 = 2 << 20;
+const NOISE_SHARE: u64 = 33;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Pool {
+    Pages,
+    Heap,
+}
+
+/// One stack of one task, as a holder of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Holder {
+    pub pool: Pool,
+    pub process: u32,
+    pub task: u32,
+    pub stack: u32,
+    pub is_anonymous: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Amount {
+    pub bytes: u64,
+    pub objects: u64,
+    pub samples: u64,
+}
+
+impl Amount {
+    fn combined(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
+        Self {
+            bytes: operation(self.bytes, other.bytes),
+            objects: operation(self.objects, other.objects),
+            samples: operation(self.samples, other.samples),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    /// `length` pages from `start` on, or with a length of 1 the heap block at that address.
+    Take {
+        holder: Holder,
+        start: u64,
+        length: u64,
+        amount: Amount,
+    },
+    FreePages {
+        start: u64,
+        length: u64,
+    },
+    FreeBlock {
+        process: u32,
+        address: u64,
+    },
+    /// Undoes the process's latest `FreeBlock`.
+    KeepBlock {
+        process: u32,
+        address: u64,
+    },
+    Exec {
+        process: u32,
+    },
+    /// What it holds now is what the recording will say that it held.
+    End {
+        process: u32,
+    },
+    StackDepth {
+        process: u32,
+        bytes: u64,
+    },
+    /// `gaps` are the holders of what it had before the recording, and of what nothing explains.
+    Read {
+        process: u32,
+        reading: Reading,
+        gaps: [Holder; 2],
+    },
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    length: u64,
+    holder: usize,
+    amount: Amount,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Held {
+    now: Amount,
+    at_end: Option<Amount>,
+    pub at_peak: Amount,
+    is_changed_in_tick: bool,
+    is_changed_since_peak: bool,
+}
+
+impl Held {
+    /// At the end of the recording, or just before its process ended.
+    pub fn live(&self) -> Amount {
+        self.at_end.unwrap_or(self.now)
+    }
+}
+
+#[derive(Default)]
+struct PoolState {
+    bytes: u64,
+    peak_bytes: u64,
+    peak_tick: u32,
+    changed_since_peak: Vec<usize>,
+}
+
+#[derive(Default)]
+struct ProcessState {
+    holders: Vec<usize>,
+    /// By pool.
+    bytes: [u64; 2],
+    anonymous_bytes: u64,
+    stack_depth: Option<u64>,
+    last_freed: Option<(u64, Block)>,
+    has_ended: bool,
+    /// The anonymous memory that it had before the recording. `None` while it shares a parent's, which owns those pages.
+    before_bytes: Option<u64>,
+    is_read: bool,
+    last_excess: u64,
+}
+
+#[derive(Default)]
+pub struct Holdings {
+    pub start_ns: u64,
+    /// Which pools are followed at all.
+    follows: [bool; 2],
+    waiting: Vec<(u64, Step)>,
+    tick: u32,
+    /// By the process whose heap it is, or `PAGES`, and by where it starts.
+    blocks: BTreeMap<(u32, u64), Block>,
+    pub holders: IndexMap<Holder, Held, FxBuildHasher>,
+    pools: [PoolState; 2],
+    processes: HashMap<u32, ProcessState>,
+    changed_in_tick: Vec<usize>,
+    /// What a holder had at the end of each tick in which that changed.
+    pub history: Vec<(usize, u32, Amount)>,
+    pub timelines: Timelines,
+}
+
+const PAGES: u32 = u32::MAX;
+
+impl Holdings {
+    pub fn new(follows_pages: bool, follows_heap: bool) -> Self {
+        Self { follows: [follows_pages, follows_heap], ..Self::default() }
+    }
+
+    pub fn push(&mut self, time_ns: u64, step: Step) {
+        self.waiting.push((time_ns, step));
+    }
+
+    /// Applies the steps before `time_ns`, all of which must have arrived.
+    pub fn advance(&mut self, time_ns: u64) {
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.sort_by_key(|&(time_ns, _)| time_ns);
+        let due = waiting.partition_point(|&(step_ns, _)| step_ns < time_ns);
+        for (step_ns, step) in waiting.drain(..due) {
+            let since_start_ns = step_ns.saturating_sub(self.start_ns);
+            if (since_start_ns / TICK_NS) as u32 > self.tick {
+                self.end_tick();
+                self.tick = (since_start_ns / TICK_NS) as u32;
+            }
+            self.apply(step, since_start_ns);
+        }
+        self.waiting = waiting;
+    }
+
+    pub fn finish(&mut self) {
+        self.advance(u64::MAX);
+        self.end_tick();
+    }
+
+    pub fn tick(&self, of_peak: Option<Pool>) -> u32 {
+        of_peak.map_or(self.tick, |pool| self.pools[pool as usize].peak_tick)
+    }
+
+    fn end_tick(&mut self) {
+        for index in self.changed_in_tick.drain(..) {
+            self.holders[index].is_changed_in_tick = false;
+            self.history.push((index, self.tick, self.holders[index].now));
+        }
+    }
+
+    fn apply(&mut self, step: Step, since_start_ns: u64) {
+        match step {
+            Step::Take { holder, start, length, amount } => {
+                let space = if holder.pool == Pool::Pages { PAGES } else { holder.process };
+                // Whatever was there has been freed, even if the record of that was lost.
+                self.free(space, start, length);
+                let index = self.index_of(holder);
+                self.blocks.insert((space, start), Block { length, holder: index, amount });
+                self.change(index, |now| now.combined(amount, u64::saturating_add));
+            }
+            Step::FreePages { start, length } => self.free(PAGES, start, length),
+            Step::FreeBlock { process, address } => {
+                self.processes.entry(process).or_default().last_freed =
+                    self.blocks.get(&(process, address)).map(|&block| (address, block));
+                self.free(process, address, 1);
+            }
+            Step::KeepBlock { process, address } => {
+                let last_freed = self.processes.entry(process).or_default().last_freed.take();
+                if let Some((start, Block { holder, amount, .. })) = last_freed.filter(|&(start, _)| start == address) {
+                    self.apply(Step::Take { holder: self.holder(holder), start, length: 1, amount }, since_start_ns);
+                }
+            }
+            Step::Exec { process } => {
+                self.free(process, 0, u64::MAX);
+                let state = self.processes.entry(process).or_default();
+                (state.before_bytes, state.is_read, state.stack_depth) = (Some(0), true, None);
+            }
+            Step::End { process } => self.end(process),
+            Step::StackDepth { process, bytes } => self.processes.entry(process).or_default().stack_depth = Some(bytes),
+            Step::Read { process, reading, gaps } => self.read(process, reading, gaps, since_start_ns),
+        }
+    }
+
+    fn holder(&self, index: usize) -> Holder {
+        *self.holders.get_index(index).expect("holders are never removed").0
+    }
+
+    fn index_of(&mut self, holder: Holder) -> usize {
+        self.holders.get_index_of(&holder).unwrap_or_else(|| {
+            let state = self.processes.entry(holder.process).or_default();
+            state.holders.push(self.holders.len());
+            self.holders
+                .insert_full(holder, Held { at_end: state.has_ended.then(Amount::default), ..Held::default() })
+                .0
+        })
+    }
+
+    fn change(&mut self, index: usize, change: impl FnOnce(Amount) -> Amount) {
+        let (holder, held) = (self.holder(index), &mut self.holders[index]);
+        let old = held.now.bytes;
+        held.now = change(held.now);
+        let adjust = |total: &mut u64| *total = (*total - old).saturating_add(held.now.bytes);
+        let (pool, process) =
+            (&mut self.pools[holder.pool as usize], self.processes.entry(holder.process).or_default());
+        [&mut pool.bytes, &mut process.bytes[holder.pool as usize]].into_iter().for_each(adjust);
+        holder.is_anonymous.then(|| adjust(&mut process.anonymous_bytes));
+        self.changed_in_tick.extend((!std::mem::replace(&mut held.is_changed_in_tick, true)).then_some(index));
+        pool.changed_since_peak.extend((!std::mem::replace(&mut held.is_changed_since_peak, true)).then_some(index));
+        if pool.bytes > pool.peak_bytes {
+            (pool.peak_bytes, pool.peak_tick) = (pool.bytes, self.tick);
+            for index in pool.changed_since_peak.drain(..) {
+                let held = &mut self.holders[index];
+                (held.at_peak, held.is_changed_since_peak) = (held.now, false);
+            }
+        }
+    }
+
+    /// A huge page may come back a piece at a time.
+    fn free(&mut self, space: u32, start: u64, length: u64) {
+        let end = start.saturating_add(length);
+        let overlaps = |&(&(_, at), block): &(&(u32, u64), &Block)| at.saturating_add(block.length) > start;
+        while let Some((&(_, at), &block)) = self.blocks.range((space, 0)..(space, end)).next_back().filter(overlaps) {
+            self.blocks.remove(&(space, at));
+            let mut freed = block.amount;
+            for (from, to) in
+                [(at, start), (end, at.saturating_add(block.length))].into_iter().filter(|(from, to)| from < to)
+            {
+                // The sample goes with the first piece that is left.
+                let amount = Amount { bytes: block.amount.bytes / block.length * (to - from), ..freed };
+                freed = freed.combined(amount, u64::saturating_sub);
+                self.blocks.insert((space, from), Block { length: to - from, amount, ..block });
+            }
+            self.change(block.holder, |now| now.combined(freed, u64::saturating_sub));
+        }
+    }
+
+    fn end(&mut self, process: u32) {
+        let state = self.processes.entry(process).or_default();
+        if std::mem::replace(&mut state.has_ended, true) {
+            return;
+        }
+        let holders = std::mem::take(&mut state.holders);
+        holders.iter().for_each(|&index| self.holders[index].at_end = Some(self.holders[index].now));
+        self.free(process, 0, u64::MAX);
+        // Gaps are made of no blocks, so no free will take them away.
+        for index in holders {
+            if self.holders[index].now.samples == 0 {
+                self.change(index, |_| Amount::default());
+            }
+        }
+    }
+
+    fn read(&mut self, process: u32, reading: Reading, gaps: [Holder; 2], since_start_ns: u64) {
+        let state = self.processes.entry(process).or_default();
+        if state.has_ended {
+            return;
+        }
+        let untracked = reading.anonymous_bytes.saturating_sub(state.anonymous_bytes);
+        if !std::mem::replace(&mut state.is_read, true) && reading.is_older {
+            state.before_bytes = Some(untracked);
+        }
+        if let Some(before) = state.before_bytes.filter(|_| self.follows[Pool::Pages as usize]) {
+            // Two readings have to agree, since memory changes while it is being read.
+            let excess = untracked.saturating_sub(before);
+            let lasting = std::mem::replace(&mut state.last_excess, excess).min(excess);
+            let unexplained =
+                if lasting > NOISE_BYTES.max(reading.anonymous_bytes / NOISE_SHARE) { lasting } else { 0 };
+            for (holder, bytes) in gaps.into_iter().zip([before.min(untracked), unexplained]) {
+                if bytes != self.holders.get(&holder).map_or(0, |held| held.now.bytes) {
+                    let index = self.index_of(holder);
+                    self.change(index, |_| Amount { bytes, ..Amount::default() });
+                }
+            }
+        }
+        let state = &self.processes[&process];
+        let held = |pool: Pool| self.follows[pool as usize].then_some(state.bytes[pool as usize]);
+        let (heap, kmem) = (held(Pool::Heap).filter(|_| reading.has_heap_library), held(Pool::Pages));
+        self.timelines.add(
+            process,
+            Point { time_ns: since_start_ns, heap, stack: state.stack_depth, kmem, rss: reading.resident_bytes },
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const PAGE: u64 = 4096;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::default() })]
+
+        /// Blocks are taken and freed in pieces of any size, some never having been taken, and arrive in reverse.
+        #[test]
+        fn live_and_peak_match_a_table_of_every_page(steps in prop::collection::vec((0..4u32, 0..60u64, 1..16u64), 0..60)) {
+            let (mut holdings, mut owners, mut peak) = (Holdings::new(true, false), [None; 80], 0);
+            for (time_ns, &(stack, start, length)) in steps.iter().enumerate().rev() {
+                let holder = Holder { pool: Pool::Pages, process: 0, task: 0, stack, is_anonymous: true };
+                let take = Step::Take { holder, start, length, amount: Amount { bytes: length * PAGE, objects: 0, samples: 1 } };
+                holdings.push(time_ns as u64, if stack == 0 { Step::FreePages { start, length } } else { take });
+            }
+            for &(stack, start, length) in &steps {
+                owners[start as usize..(start + length) as usize].fill((stack != 0).then_some(stack));
+                peak = peak.max(owners.iter().flatten().count() as u64 * PAGE);
+            }
+            holdings.finish();
+            for (holder, held) in &holdings.holders {
+                prop_assert_eq!(held.live().bytes, owners.iter().filter(|&&owner| owner == Some(holder.stack)).count() as u64 * PAGE);
+            }
+            prop_assert_eq!(holdings.holders.values().map(|held| held.at_peak.bytes).sum::<u64>(), peak);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Reads each process's memory, and the machine's CPU time, at a pace that slows as a run grows.
+
+use std::collections::HashMap;
+
+use crate::model::{CpuPoint, Point};
+use crate::procfs::System;
+
+/// When a run has had this many readings, the pace halves and so does what is kept.
+const MAX_POINTS: u64 = 2048;
+/// Each process adds this much to the time between readings, which holds their cost at about a hundredth of a CPU.
+const PACE_PER_PROCESS_NS: u64 = 500_000;
+pub const SYSTEM_PERIOD_NS: u64 = 100_000_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub resident_bytes: u64,
+    pub anonymous_bytes: u64,
+    /// Whether the process was there before the recording.
+    pub is_older: bool,
+    pub has_heap_library: bool,
+}
+
+#[derive(Default)]
+pub struct Timelines {
+    pub by_process: HashMap<u32, Vec<Point>>,
+    pub system: Vec<CpuPoint>,
+}
+
+impl Timelines {
+    pub fn add(&mut self, process: u32, point: Point) {
+        let points = self.by_process.entry(process).or_default();
+        // A flat stretch needs only its ends.
+        if points
+            .last_chunk::<2>()
+            .is_some_and(|last| last.iter().all(|old| Point { time_ns: point.time_ns, ..*old } == point))
+        {
+            points.pop();
+        }
+        if points.len() as u64 >= 2 * MAX_POINTS {
+            // Of each two the higher, so that no peak goes missing.
+            *points = points.chunks(2).filter_map(|pair| pair.iter().max_by_key(|point| point.rss).copied()).collect();
+        }
+        points.push(point);
+    }
+
+    pub fn read_system(&mut self, system: &System, since_start_ns: u64) {
+        let is_due = self.system.last().is_none_or(|last| since_start_ns >= last.time_ns + SYSTEM_PERIOD_NS * 4 / 5);
+        if let Some([user, system, idle]) = is_due.then(|| system.cpu_ticks()).flatten() {
+            self.system.push(CpuPoint { time_ns: since_start_ns, user, system, idle });
+        }
+    }
+}
+
+/// The time from one reading of the processes to the next.
+pub fn period_ns(finest_ns: u64, since_start_ns: u64, processes: usize) -> u64 {
+    let doublings = (since_start_ns / finest_ns / MAX_POINTS + 1).next_power_of_two();
+    (finest_ns * doublings).max(processes as u64 * PACE_PER_PROCESS_NS)
+}
