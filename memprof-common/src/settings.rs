@@ -61,7 +61,7 @@ pub struct Settings {
     pub ring_mask: u32,
     /// Whether sampled pages are followed to their frees.
     pub follows_pages: u32,
-    /// The words of the table that has one bit for each page.
+    /// The words of the table that has one bit for each page: a power of two.
     pub page_words: u32,
     /// Whether frees are counted and sampled where they happen.
     pub samples_frees: u32,

@@ -1,12 +1,11 @@
 //! Decides which processes belong to the target.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{CgroupArray, HashMap};
 use memprof_common::{Loss, Process, scope, slot};
 
-use crate::kernel::{Task, setting};
+use crate::kernel::{Task, TypedTask, setting};
 use crate::maps::{Entry, PROCESSES, count_loss};
 
 /// Processes that user space has named by their ids in its own PID namespace, until they first run.
@@ -19,11 +18,17 @@ static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 /// The running process, if it belongs to the target.
 #[inline(always)]
 pub fn current() -> Option<&'static mut Process> {
+    running(TypedTask::current())
+}
+
+/// The same, for a caller that already has the running task.
+#[inline(always)]
+pub fn running(task: TypedTask) -> Option<&'static mut Process> {
     let scope = setting!(scope);
     if scope == scope::CGROUP && CGROUP.current_task_under_cgroup(0) != Ok(true) {
         return None;
     }
-    let kernel_pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+    let kernel_pid = task.kernel_pid();
     match PROCESSES.entry(kernel_pid) {
         Some(process) => (scope != scope::COMMAND || process.active != 0).then_some(process),
         None if scope == scope::COMMAND || kernel_pid == 0 => None,

@@ -98,6 +98,7 @@ impl Dice for KernelDice {
 const PF_EXITING: u32 = 0x4;
 const PF_IO_WORKER: u32 = 0x10;
 const PF_KTHREAD: u32 = 0x20_0000;
+const SMALLEST_KERNEL_STACK: u64 = 16 << 10;
 const TASK_DEAD: u32 = 0x80;
 /// How deep among PID namespaces memprof itself may be.
 const MAX_PID_LEVEL: u64 = 8;
@@ -219,12 +220,23 @@ impl TypedTask {
         Task(self.0 as u64)
     }
 
+    /// A plain load, where an untyped task needs a helper call.
+    #[inline(always)]
+    fn field<T: Copy>(self, offset: u32) -> T {
+        // SAFETY: the verifier knows the offset, and checks the load against the task's type.
+        unsafe { self.0.cast::<u8>().add(offset as usize).cast::<T>().read() }
+    }
+
+    #[inline(always)]
+    pub fn kernel_pid(self) -> u32 {
+        self.field(setting!(layout.task_tgid))
+    }
+
     #[inline(always)]
     pub fn has_on_its_stack(self, address: u64) -> bool {
-        // SAFETY: the verifier knows the offset, and checks the load against the task's type.
-        let bottom = unsafe { self.0.cast::<u8>().add(setting!(layout.task_stack) as usize).cast::<u64>().read() };
+        let bottom: u64 = self.field(setting!(layout.task_stack));
         // The user registers are kept at the top.
-        address >= bottom && address < self.user_registers()
+        address.wrapping_sub(bottom) < SMALLEST_KERNEL_STACK || (address >= bottom && address < self.user_registers())
     }
 
     /// The address of the registers with which the task entered the kernel.

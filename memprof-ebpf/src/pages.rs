@@ -49,7 +49,7 @@ const CLEAR: u32 = 2;
 /// Returns whether any of the pages that lie in `first`'s word was sampled.
 #[inline(always)]
 fn on_word(first: u64, count: u64, action: u32) -> u32 {
-    let Some(word) = SAMPLED_PAGES.entry(((first >> 6) % u64::from(setting!(page_words).max(1))) as u32) else {
+    let Some(word) = SAMPLED_PAGES.entry((first >> 6) as u32 & setting!(page_words).wrapping_sub(1)) else {
         return 0;
     };
     let (mask, now) = (u64::MAX >> (64 - count.clamp(1, 64)) << (first & 63), load(word));
@@ -133,9 +133,10 @@ fn count(
     slot: u32,
     program: Program,
 ) -> Option<(&'static mut Process, &'static mut Scratch)> {
-    let process = filter::current()?;
+    let task = TypedTask::current();
+    let process = filter::running(task)?;
     // A raw tracepoint's arguments are on the stack, and an interrupt has a stack of its own.
-    if !TypedTask::current().has_on_its_stack(ctx.as_ptr() as u64) {
+    if !task.has_on_its_stack(ctx.as_ptr() as u64) {
         return None;
     }
     let direction = slot - slot::PAGE_ALLOC;

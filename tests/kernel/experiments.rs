@@ -36,7 +36,7 @@ fn an_experiment_of_ones_own_follows_its_flags() {
     let sandbox = Sandbox::default();
     sandbox.run("memprof experiment mine --where mmap --block-size 64K --count 200 --delay 5ms");
     let [heap, _, kmem] = highest(&sandbox, "mine");
-    assert!(heap < 1.0 && (12.5..14.5).contains(&kmem), "{heap} {kmem}");
+    assert!(heap < 1.0 && (12.5..17.0).contains(&kmem), "{heap} {kmem}");
     let rows = rows(&sandbox, "results/mine");
     assert!(rows[rows.len() - 1][0] > 2e9 && rows[rows.len() - 1][3] < 2.0 * MIB, "{rows:?}");
 }

@@ -27,8 +27,10 @@ static FRAME void leaks(void) {
 
 static FRAME void allocates(void) {
     void *aligned = NULL;
+    /* glibc's very first malloc sets errno on a machine that has no entropy yet. */
+    void *first = malloc(400);
     errno = EDOM;
-    blocks[0] = realloc(malloc(400), 1000);
+    blocks[0] = realloc(first, 1000);
     blocks[1] = calloc(10, 100);
     blocks[2] = reallocarray(NULL, 10, 150);
     CHECK(posix_memalign(&aligned, 256, 1000) == 0 && (uintptr_t)aligned % 256 == 0);
@@ -50,7 +52,7 @@ static void run(int rounds) {
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc > 1 && dlerror() == NULL);
+    CHECK(argc > 1);
     int rounds = (int)number(argv[1]);
     if (argc > 2) {
         double start = seconds_of(CLOCK_MONOTONIC);
@@ -58,6 +60,7 @@ int main(int argc, char **argv) {
         report("nanoseconds", (seconds_of(CLOCK_MONOTONIC) - start) * 1e9 / rounds);
         return 0;
     }
+    CHECK(dlerror() == NULL);
     run(rounds);
     if (fork() == 0) run(rounds), _exit(0);
     int status = 1;

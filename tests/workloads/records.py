@@ -1,6 +1,7 @@
 """records.py ROUNDS: ordinary work on records, in Python and in the standard library."""
 
 import difflib
+import itertools
 import json
 import re
 import sys
@@ -15,7 +16,7 @@ def encode(records: list[dict[str, object]]) -> int:
 
 
 def compare(words: list[str]) -> float:
-    return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in zip(words, words[1:]))
+    return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in itertools.pairwise(words))
 
 
 def add_up(count: int) -> Fraction:

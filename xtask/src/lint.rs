@@ -25,7 +25,7 @@ pub fn run(shell: &Shell) -> Result<()> {
     cmd!(shell, "clang-tidy --quiet {c...} -- -D_GNU_SOURCE -Wall -Wextra").run()?;
 
     let (python, linters) =
-        (&sources(&["*.py"])?, tools::conda_environment(shell, "python-linters", &["ruff", "mypy"])?);
+        (&sources(&["*.py"])?, tools::conda_environment(shell, "python-linters", &["ruff=0.16", "mypy=2.3"])?);
     cmd!(shell, "{linters}/bin/ruff check --no-cache {python...}").run()?;
     cmd!(shell, "{linters}/bin/mypy --strict --cache-dir {scratch} {python...}").run()?;
 

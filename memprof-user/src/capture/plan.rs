@@ -79,7 +79,7 @@ pub fn max_frequency_hz(system: &System) -> u64 {
 
 /// One bit for each page frame. With holes many times the size of the memory, distant pages have to share.
 fn page_words(spanned: u64, present: u64) -> u32 {
-    (spanned.min(present * 16).div_ceil(64) + 1) as u32
+    (spanned.min(present * 8).div_ceil(64) + 1).next_power_of_two() as u32
 }
 
 /// How many rings, of how many bytes each. Both are powers of two.
@@ -99,7 +99,7 @@ mod tests {
         const PAGES: u64 = (1 << 40) / 4096;
         let bytes = |spanned, present| u64::from(page_words(spanned, present)) * 8;
         let (count, each) = rings(192, 19 + 2 * super::TRACEPOINT_SAMPLES_PER_SECOND);
-        assert!(bytes(PAGES + (1 << 20), PAGES) < 33 << 20);
+        assert!(bytes(PAGES + (1 << 20), PAGES) <= 64 << 20);
         assert!(bytes(PAGES * 1000, PAGES) + u64::from(count) * each < (1 << 40) / 1000);
         assert!(bytes(1 << 20, 1 << 18) < (1 << 30) / 1000);
     }

@@ -91,6 +91,7 @@ impl Machine {
 pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     tools::debian_packages(shell, &["qemu-system-x86", "qemu-system-arm", "cpio", "xz-utils"])?;
     let machines = if args.machines.is_empty() { clap::ValueEnum::value_variants() } else { &args.machines[..] };
+    let mut failed = Vec::new();
     for &machine in machines {
         let built = build::product_and_tests(shell, machine.is_arm64().then_some(build::ARM64))?;
         let (architecture, series) = match machine {
@@ -107,12 +108,15 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
             filter: args.filter.as_deref().unwrap_or_default(),
         };
         let directory = shell.create_temp_dir()?;
-        boot(machine, machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?))?;
+        if !passes(machine, machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?))? {
+            failed.push(machine);
+        }
     }
+    ensure!(failed.is_empty(), "the tests failed, or took over {TIME_LIMIT}, on {failed:?}");
     Ok(())
 }
 
-fn boot(machine: Machine, mut qemu: Command) -> Result<()> {
+fn passes(machine: Machine, mut qemu: Command) -> Result<bool> {
     eprintln!("Booting {machine:?}");
     let mut guest = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
     let mut passed = false;
@@ -122,6 +126,5 @@ fn boot(machine: Machine, mut qemu: Command) -> Result<()> {
         println!("{line}");
     }
     guest.wait()?;
-    ensure!(passed, "the tests failed on {machine:?}, or took over {TIME_LIMIT}");
-    Ok(())
+    Ok(passed)
 }
