@@ -1,4 +1,8 @@
 const js = require("@eslint/js");
 const globals = require("globals");
 
-module.exports = [js.configs.recommended, { languageOptions: { sourceType: "script", globals: globals.browser } }];
+module.exports = [
+  js.configs.recommended,
+  { languageOptions: { sourceType: "script", globals: globals.browser } },
+  { files: ["tests/**"], languageOptions: { globals: globals.node } },
+];

@@ -3,6 +3,7 @@
 mod cost;
 mod measure;
 mod perf;
+mod readers;
 mod stacks;
 
 const BENCHMARKS: &[(&str, fn())] = &[
@@ -13,6 +14,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("slowdown", cost::slowdown),
     ("sample", cost::sample),
     ("py-spy", stacks::python),
+    ("readers", readers::readers),
+    ("page", readers::page),
 ];
 
 fn main() {

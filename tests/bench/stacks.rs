@@ -113,14 +113,15 @@ pub fn leaves() {
 }
 
 /// py-spy shows only Python frames, so a function's own time takes in the native code that it calls.
+/// It pauses the target for each sample, since with `--nonblocking` it reads stacks while they change.
 pub fn python() {
     header(&["workload", "py-spy's 10 hottest functions cover", "largest difference", "at"]);
     let sandbox = Sandbox::default();
     let workload = sandbox.start("exec /usr/bin/python3 $SOURCES/records.py 1000");
     let pid = workload.pid();
     sandbox.run(&format!(
-        "sleep 1; py-spy record --nolineno --nonblocking -r 503 -d 10 -f raw -o spied -p {pid} &
-         memprof record -e cpu -F 499 -d 10s -p {pid}; wait"
+        "sleep 1; py-spy record --nolineno -r 251 -d 20 -f raw -o spied -p {pid} &
+         memprof record -e cpu -F 499 -d 20s -p {pid}; wait"
     ));
     let own_shares = |stacks: Folded, function: fn(&String) -> Option<&str>| {
         let mut shares = HashMap::<String, f64>::new();

@@ -10,7 +10,7 @@ fn profile_writes_every_graph_and_ends_with_a_summary() {
         let path = format!("memprof-report/{name}");
         assert!(sandbox.path(&path).exists() && output.stderr.contains(&path), "{name}: {output:?}");
     }
-    assert!(output.stderr.contains(&sandbox.read("memprof-report/summary.txt")));
+    assert!(sandbox.read("memprof-report/summary.txt").ends_with(&sandbox.run("memprof top memprof-report").stdout));
     let hottest: Vec<_> = output
         .stderr
         .lines()

@@ -3,6 +3,7 @@
 mod cgroups;
 mod kernel;
 mod memory;
+mod system;
 
 use memprof_tests::Sandbox;
 

@@ -187,6 +187,14 @@ impl Sandbox {
         assert_eq!(totals("--heap-interval 64K", 110), many, "{command}");
     }
 
+    /// Runs a scenario of `browser/page.js` on the latest report.
+    #[track_caller]
+    pub fn browse(&self, scenario: &str) -> Output {
+        self.run(&format!(
+            "NODE_PATH=$TOOLS/node/node_modules node $SOURCES/../browser/page.js {scenario} memprof-report/index.html"
+        ))
+    }
+
     pub fn svg(&self, name: &str) -> Svg {
         Svg::parse(&self.read(name))
     }

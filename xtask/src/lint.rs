@@ -5,8 +5,6 @@ use xshell::{Shell, cmd};
 
 use crate::tools;
 
-const NODE_TOOLS: [&str; 4] = ["eslint@9", "@eslint/js@9", "globals@16", "typescript@5"];
-
 pub fn run(shell: &Shell) -> Result<()> {
     tools::rust_components(shell)?;
     cmd!(shell, "cargo fmt --all --check").run()?;
@@ -35,14 +33,11 @@ pub fn run(shell: &Shell) -> Result<()> {
     cmd!(shell, "javac -Xlint:all -Werror -d {scratch} {java...}").run()?;
 
     let (scripts, node) = (&sources(&["*.js"])?, tools.join("node"));
-    if !node.join("node_modules/.bin/tsc").exists() {
-        cmd!(shell, "npm install --silent --no-audit --no-fund --prefix {node} {NODE_TOOLS...}").run()?;
-    }
     cmd!(shell, "{node}/node_modules/.bin/eslint --config xtask/eslint.config.cjs {scripts...}")
         .env("NODE_PATH", node.join("node_modules"))
         .run()?;
-    for script in scripts {
-        cmd!(shell, "{node}/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2022 {script}")
+    for script in scripts.iter().filter(|script| !script.starts_with("tests/")) {
+        cmd!(shell, "{node}/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2022 --lib es2022,dom,dom.iterable {script}")
             .run()?;
     }
     Ok(())

@@ -9,8 +9,10 @@ use crate::build::{self, Built};
 use crate::{lint, tools, vm};
 
 /// What the tests on this machine profile, compare with, or build their workloads with.
-const PACKAGES: [&str; 16] = [
+const PACKAGES: [&str; 18] = [
     "busybox-static",
+    "chromium",
+    "clang-14",
     "clang-tidy",
     "debuginfod",
     "g++",
@@ -27,6 +29,7 @@ const PACKAGES: [&str; 16] = [
     "sqlite3",
     "xz-utils",
 ];
+const NODE_PACKAGES: [&str; 5] = ["eslint@9", "@eslint/js@9", "globals@16", "playwright-core@1.56", "typescript@5"];
 /// Beside Debian's 3.11. memprof does not know the first.
 const PYTHONS: [&str; 5] = ["3.9", "3.10", "3.12", "3.13", "3.14"];
 
@@ -86,6 +89,7 @@ pub fn install(shell: &Shell) -> Result<()> {
     if lacks("npm", "--version") {
         tools::debian_packages(shell, &["nodejs", "npm"])?;
     }
+    tools::node_packages(shell, &NODE_PACKAGES)?;
     if lacks("go", "version") {
         let go = tools::conda_environment(shell, "go", &["go"])?.join("bin");
         shell.set_var("PATH", format!("{}:{}", shell.var("PATH")?, go.display()));

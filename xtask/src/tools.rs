@@ -92,6 +92,16 @@ pub fn conda_environment(shell: &Shell, name: &str, packages: &[&str]) -> Result
     Ok(prefix)
 }
 
+/// Installs packages from npm in `node/node_modules`.
+pub fn node_packages(shell: &Shell, packages: &[&str]) -> Result<()> {
+    let prefix = directory().join("node");
+    if shell.read_file(prefix.join("complete")).ok() != Some(packages.join(" ")) {
+        cmd!(shell, "npm install --silent --no-audit --no-fund --prefix {prefix} {packages...}").run()?;
+        shell.write_file(prefix.join("complete"), packages.join(" "))?;
+    }
+    Ok(())
+}
+
 pub fn bpf_linker(shell: &Shell) -> Result<PathBuf> {
     let root = directory().join("bpf-linker");
     let linker = root.join("bin/bpf-linker");

@@ -1,5 +1,7 @@
 //! Pure functions of recordings.
 
+pub mod change;
+pub mod filter;
 pub mod ratio;
 pub mod top;
 pub mod totals;

@@ -41,11 +41,15 @@ pub struct Tree {
 impl Tree {
     /// Each side is an event of a recording. With `by_thread`, a frame for the thread follows the process.
     pub fn build(sides: &[(&Recording, u32)], by_thread: bool) -> Self {
-        let mut tree = Self { nodes: Vec::new(), labels: IndexSet::new(), children: FxHashMap::default() };
-        let label = tree.label_of("all", Role::Task);
-        tree.nodes.push(Node { parent: 0, label, own: Default::default(), total: Default::default() });
+        let mut tree = Self::new();
         for (side, &(recording, event)) in sides.iter().enumerate() {
-            tree.add(side, recording, event, by_thread);
+            let mut walker = Walker::new(recording, by_thread);
+            for ((node, stack), weight) in
+                sum_by(recording, event, |sample| (walker.task_node(&mut tree, sample.task), sample.stack))
+            {
+                let leaf = walker.leaf(&mut tree, node, stack);
+                tree.nodes[leaf].own[side] += weight;
+            }
         }
         for index in (0..tree.nodes.len()).rev() {
             for side in 0..2 {
@@ -60,28 +64,23 @@ impl Tree {
         tree
     }
 
-    fn add(&mut self, side: usize, recording: &Recording, event: u32, by_thread: bool) {
-        let mut task_nodes = vec![None; recording.tasks.len()];
-        let sums = sum_by(recording, event, |sample| {
-            let node = task_nodes[sample.task as usize]
-                .get_or_insert_with(|| self.task_node(recording, sample.task, by_thread));
-            (*node, sample.stack)
-        });
-        let mut labels = vec![[None; 2]; recording.functions.len()];
-        for ((mut node, stack), weight) in sums {
-            for marker in recording.stacks[stack as usize].markers() {
-                let label = self.label_of(marker, Role::Marker);
-                node = self.child(node, label);
-            }
-            for (frame, inlined) in recording.frames(stack) {
-                let label = *labels[frame.function as usize][usize::from(inlined)].get_or_insert_with(|| {
-                    let function = &recording.functions[frame.function as usize];
-                    self.label_of(&function.name, if inlined { Role::Inlined } else { Role::Function(function.kind) })
-                });
-                node = self.child(node, label);
-            }
-            self.nodes[node].own[side] += weight;
+    /// A tree without weights, and the node at which each task and stack ends.
+    pub fn of_all_samples(recording: &Recording, by_thread: bool) -> (Self, FxHashMap<(u32, u32), usize>) {
+        let (mut tree, mut walker, mut leaves) = (Self::new(), Walker::new(recording, by_thread), FxHashMap::default());
+        for sample in recording.samples.iter().chain(&recording.history) {
+            leaves.entry((sample.task, sample.stack)).or_insert_with(|| {
+                let node = walker.task_node(&mut tree, sample.task);
+                walker.leaf(&mut tree, node, sample.stack)
+            });
         }
+        (tree, leaves)
+    }
+
+    fn new() -> Self {
+        let mut tree = Self { nodes: Vec::new(), labels: IndexSet::new(), children: FxHashMap::default() };
+        let label = tree.label_of("all", Role::Task);
+        tree.nodes.push(Node { parent: 0, label, own: Default::default(), total: Default::default() });
+        tree
     }
 
     fn task_node(&mut self, recording: &Recording, task: u32, by_thread: bool) -> usize {
@@ -109,6 +108,11 @@ impl Tree {
         }) as usize
     }
 
+    /// By node, all that passes through it on one side.
+    pub fn totals(&self, side: usize) -> Vec<u64> {
+        self.nodes.iter().map(|node| node.total[side].value).collect()
+    }
+
     pub fn labels(&self) -> impl Iterator<Item = &Label> {
         self.labels.iter()
     }
@@ -118,8 +122,8 @@ impl Tree {
     }
 
     /// The nodes that `keep` accepts, along with their ancestors, each with its depth: parents first, and siblings by name.
-    pub fn in_order(&self, keep: impl Fn(&Node) -> bool) -> Vec<(usize, usize)> {
-        let mut kept: Vec<usize> = (1..self.nodes.len()).filter(|&index| keep(&self.nodes[index])).collect();
+    pub fn in_order(&self, keep: impl Fn(usize) -> bool) -> Vec<(usize, usize)> {
+        let mut kept: Vec<usize> = (1..self.nodes.len()).filter(|&index| keep(index)).collect();
         kept.sort_unstable_by_key(|&index| (self.nodes[index].parent, self.label(&self.nodes[index])));
         let (mut order, mut pending) = (Vec::new(), vec![(0, 0)]);
         while let Some((index, depth)) = pending.pop() {
@@ -129,5 +133,44 @@ impl Tree {
             pending.extend(kept[first..first + count].iter().rev().map(|&child| (child, depth + 1)));
         }
         order
+    }
+}
+
+/// Finds one recording's stacks in a tree, and adds those that are missing.
+struct Walker<'a> {
+    recording: &'a Recording,
+    by_thread: bool,
+    task_nodes: Vec<Option<usize>>,
+    /// By function, and by whether it is inlined.
+    labels: Vec<[Option<u32>; 2]>,
+}
+
+impl<'a> Walker<'a> {
+    fn new(recording: &'a Recording, by_thread: bool) -> Self {
+        Self {
+            recording,
+            by_thread,
+            task_nodes: vec![None; recording.tasks.len()],
+            labels: vec![[None; 2]; recording.functions.len()],
+        }
+    }
+
+    fn task_node(&mut self, tree: &mut Tree, task: u32) -> usize {
+        *self.task_nodes[task as usize].get_or_insert_with(|| tree.task_node(self.recording, task, self.by_thread))
+    }
+
+    fn leaf(&mut self, tree: &mut Tree, mut node: usize, stack: u32) -> usize {
+        for marker in self.recording.stacks[stack as usize].markers() {
+            let label = tree.label_of(marker, Role::Marker);
+            node = tree.child(node, label);
+        }
+        for (frame, inlined) in self.recording.frames(stack) {
+            let label = *self.labels[frame.function as usize][usize::from(inlined)].get_or_insert_with(|| {
+                let function = &self.recording.functions[frame.function as usize];
+                tree.label_of(&function.name, if inlined { Role::Inlined } else { Role::Function(function.kind) })
+            });
+            node = tree.child(node, label);
+        }
+        node
     }
 }

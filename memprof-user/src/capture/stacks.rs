@@ -343,7 +343,7 @@ impl Batch {
                 Some(names) => symbols::frames(builder, names, Kind::Native),
                 None => {
                     let start = address.map_or(file_offset, |place| place.function.unwrap_or(place.address));
-                    vec![symbols::unnamed_frame(builder, &self.path, start)]
+                    vec![builder.unnamed_frame(&self.path, start)]
                 }
             };
             let address = address.map(|place| place.address);

@@ -131,7 +131,7 @@ pub fn run(args: &Args) -> Result<u8> {
                 let mut recording = recording.clone();
                 recording.run.target = name.to_owned();
                 recording.processes.iter_mut().for_each(|process| process.name = name.to_owned());
-                report::write(&directory, &recording, false)?;
+                report::write(&directory, &recording, &[], false, false)?;
                 timeline::remove_earlier(&directory);
                 timeline::write(&recording, &directory)
             });

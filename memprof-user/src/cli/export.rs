@@ -1,28 +1,45 @@
 //! `memprof export`
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 
+use super::moment::Moment;
 use super::print;
 use super::source::{SourceArgs, SplitArgs, event};
 use crate::analysis::tree::Tree;
-use crate::render::folded;
+use crate::model::Recording;
+use crate::render::trace::Trace;
+use crate::render::{chrome, folded, pprof};
+use crate::store;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     /// One line for each stack: process;root;...;leaf VALUE
     Folded,
+    /// For `go tool pprof` and its relatives
+    Pprof,
+    /// The machine's CPU time and each process's memory, for Perfetto and chrome://tracing
+    Chrome,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long, value_enum)]
     format: Format,
-    /// The event to export [default: cpu]
+    /// The event to export [default: cpu; for pprof, all]
     #[arg(short, long)]
     event: Option<String>,
-    /// The file to write [default: standard output]
+    /// With --format chrome: add to a copy of this trace what falls within its time
+    #[arg(long, value_name = "TRACE.json")]
+    into: Option<PathBuf>,
+    /// When that trace's first event happened, if its clock is unknown
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, requires = "into", allow_hyphen_values = true)]
+    trace_start: Option<Moment>,
+    /// The file to write; a trace named *.gz is compressed [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -32,11 +49,46 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recording = args.source.load()?;
+    ensure!(args.into.is_none() || args.format == Format::Chrome, "--into takes a Chrome trace. Use --format chrome");
+    let (recording, output) = (args.source.load()?, args.output.as_deref());
     match args.format {
         Format::Folded => {
             let tree = Tree::build(&[(&recording, event(&recording, args.event.as_deref())?)], args.split.threads);
-            print::deliver(args.output.as_deref(), |out| folded::write(&tree, out))
+            print::deliver(output, |out| folded::write(&tree, out))
+        }
+        Format::Pprof => {
+            let first = event(&recording, args.event.as_deref())?;
+            let others = (0..recording.events.len() as u32).filter(|&other| other != first && args.event.is_none());
+            gzipped(output, &pprof::encode(&recording, &[first].into_iter().chain(others).collect::<Vec<_>>()))
+        }
+        Format::Chrome => {
+            let trace = args
+                .into
+                .as_deref()
+                .map_or_else(|| chrome::alone(&recording), |into| merged(&recording, into, args.trace_start))?;
+            if output.and_then(Path::extension).is_some_and(|extension| extension == "gz") {
+                gzipped(output, trace.as_bytes())
+            } else {
+                print::text(output, &trace)
+            }
         }
     }
+}
+
+fn merged(recording: &Recording, into: &Path, start: Option<Moment>) -> Result<String> {
+    let bytes = store::bytes_of(into)?;
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    let merge = || {
+        ensure!(!has_errors, "it is not UTF-8 text. Give a JSON trace");
+        chrome::merged(recording, &Trace::parse(&text)?, start.map(|start| start.unix_ns(&recording.run)).transpose()?)
+    };
+    merge().with_context(|| format!("cannot add to {}", into.display()))
+}
+
+fn gzipped(output: Option<&Path>, bytes: &[u8]) -> Result<()> {
+    print::deliver(output, |out| {
+        let mut encoder = GzEncoder::new(out, Compression::fast());
+        encoder.write_all(bytes)?;
+        encoder.try_finish()
+    })
 }

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::print;
-use super::source::{SourceArgs, SplitArgs, event};
+use super::source::{BaseArgs, SourceArgs, SplitArgs, event};
 use crate::analysis::ratio::Ratio;
 use crate::analysis::totals::cpi_events;
-use crate::render::{flame, ratio};
+use crate::render::{change, flame, ratio};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +28,8 @@ pub struct Args {
     split: SplitArgs,
     #[command(flatten)]
     source: SourceArgs,
+    #[command(flatten)]
+    base: BaseArgs,
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
@@ -35,7 +37,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recording = args.source.load()?;
+    let (recording, base) = args.source.load_with(&args.base)?;
     let pair = match &args.ratio {
         Some((a, b)) => Some((event(&recording, Some(a))?, event(&recording, Some(b))?)),
         None if args.cpi => Some(cpi_events(&recording).context(
@@ -44,9 +46,14 @@ pub fn run(args: &Args) -> Result<()> {
         )?),
         None => None,
     };
-    let svg = match pair {
-        Some((a, b)) => ratio::draw(&recording, &Ratio::new(&recording, a, b, args.split.threads))?,
-        None => flame::of_event(&recording, event(&recording, args.event.as_deref())?, args.split.threads)?,
+    let event = || event(&recording, args.event.as_deref());
+    let svg = match (pair, base) {
+        (Some(_), Some(_)) => {
+            bail!("a graph shows a ratio or a change, not both. Leave --base out, or name one event with -e")
+        }
+        (None, Some(base)) => change::graph(&base.compare(&recording, event()?)?, args.split.threads)?,
+        (Some((a, b)), None) => ratio::draw(&recording, &Ratio::new(&recording, a, b, args.split.threads))?,
+        (None, None) => flame::of_event(&recording, event()?, args.split.threads)?,
     };
     print::text(args.output.as_deref(), &svg)
 }

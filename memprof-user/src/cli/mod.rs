@@ -7,6 +7,8 @@ mod export;
 mod flamegraph;
 mod heap_library;
 mod info;
+mod manual;
+mod moment;
 mod print;
 mod profile;
 mod record;
@@ -18,7 +20,7 @@ mod top;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::symbols::worker;
 
@@ -64,6 +66,10 @@ enum Verb {
     HeapLibrary(heap_library::Args),
     /// Say what works on this machine, and how to fix what does not
     Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man,
     #[command(name = worker::VERB, hide = true)]
     Worker,
     #[command(name = crate::experiment::VERB, hide = true)]
@@ -83,6 +89,8 @@ fn run(verb: Verb) -> Result<u8> {
         Verb::Timeline(args) => timeline::run(&args).map(|()| 0),
         Verb::Experiment(args) => experiment::run(&args),
         Verb::HeapLibrary(args) => heap_library::run(&args).map(|()| 0),
+        Verb::Completions { shell } => manual::completions(shell, Cli::command()).map(|()| 0),
+        Verb::Man => manual::man(Cli::command()).map(|()| 0),
         Verb::Perform { experiment } => crate::experiment::perform(&serde_json::from_str(&experiment)?).map(|()| 0),
         Verb::Worker => worker::serve().map(|()| 0),
     }

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::print::say;
 use super::record::DEFAULT_FILE;
-use super::source::{SourceArgs, SplitArgs};
+use super::source::{BaseArgs, SourceArgs, SplitArgs};
+use crate::analysis::change::Comparison;
 use crate::model::Recording;
 use crate::render::{report, summary};
 use crate::store;
@@ -18,6 +19,8 @@ pub struct Args {
     report: ReportArgs,
     #[command(flatten)]
     source: SourceArgs,
+    #[command(flatten)]
+    base: BaseArgs,
 }
 
 #[derive(clap::Args)]
@@ -30,8 +33,19 @@ pub struct ReportArgs {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recording = args.source.load()?;
-    say(&args.report.write(&args.report.prepare()?, &recording)?);
+    let (recording, base) = args.source.load_with(&args.base)?;
+    let events = recording.events.iter().filter_map(|event| recording.sampled_event(&event.name));
+    let comparisons: Vec<_> = events.filter_map(|event| base.as_ref()?.try_compare(&recording, event)).collect();
+    ensure!(
+        base.is_none() || !comparisons.is_empty(),
+        "the base has none of the recording's events. Give one that was recorded with the same -e"
+    );
+    let directory = args.report.prepare()?;
+    // The report holds what it was drawn from, which must not take the place of something larger.
+    let own = directory.entry(DEFAULT_FILE);
+    let keeps_recording = args.source.reads(&args.base, &own);
+    let paths = write(&directory, &recording, &comparisons, args.report.split.threads, keeps_recording)?;
+    say(&format!("{}\n{paths}", summary::summary(&recording)));
     Ok(())
 }
 
@@ -42,17 +56,29 @@ impl ReportArgs {
 
     /// Returns the summary, and the list of what it wrote.
     pub fn write(&self, directory: &Directory, recording: &Recording) -> Result<String> {
-        Ok(format!("\n{}\n{}", summary::summary(recording), write(directory, recording, self.split.threads)?))
+        Ok(format!(
+            "\n{}\n{}",
+            summary::summary(recording),
+            write(directory, recording, &[], self.split.threads, false)?
+        ))
     }
 }
 
-/// Returns the list of what it wrote.
-pub fn write(directory: &Directory, recording: &Recording, by_thread: bool) -> Result<String> {
+/// Returns the list of what it wrote. With `keeps_recording`, the recording that is there stays.
+pub fn write(
+    directory: &Directory,
+    recording: &Recording,
+    comparisons: &[Comparison<'_>],
+    by_thread: bool,
+    keeps_recording: bool,
+) -> Result<String> {
     let earlier =
         store::read(&directory.entry(DEFAULT_FILE)).map(|earlier| report::graph_names(&earlier)).unwrap_or_default();
     // First, so that a failure to draw loses nothing.
-    directory.write(DEFAULT_FILE, PRIVATE, &store::encode(recording)?)?;
-    let files = report::files(recording, by_thread)?;
+    if !keeps_recording {
+        directory.write(DEFAULT_FILE, PRIVATE, &store::encode(recording)?)?;
+    }
+    let files = report::files(recording, comparisons, by_thread)?;
     for (name, contents) in &files {
         directory.write(name, ORDINARY, contents.as_bytes())?;
     }

@@ -1,22 +1,62 @@
-//! The options that every reader shares.
+//! The options that readers share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use regex_lite::Regex;
 
+use super::moment::Moment;
 use super::print::say;
 use super::record::DEFAULT_FILE;
-use crate::model::Recording;
+use crate::analysis::change::{Comparison, align_names};
+use crate::analysis::filter::Filter;
+use crate::model::{self, Recording};
 use crate::render::summary;
+use crate::render::text::{duration, utc};
 use crate::{store, symbols};
 
 #[derive(clap::Args)]
 pub struct SourceArgs {
-    /// A recording, or a report's directory
-    source: PathBuf,
+    /// Recordings, reports' directories, pprof profiles or folded stacks; several are merged
+    #[arg(required = true, value_name = "SOURCE")]
+    sources: Vec<PathBuf>,
     /// Name what had no name, from the files below DIR that have the same build ids
     #[arg(long, value_name = "DIR")]
     symbols: Vec<PathBuf>,
+    #[command(flatten)]
+    filter: FilterArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+struct FilterArgs {
+    /// From this time on: 2.5s from the start, -10s before the end, 03:10, or a date and time
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_hyphen_values = true)]
+    since: Option<Moment>,
+    /// Up to this time
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_hyphen_values = true)]
+    until: Option<Moment>,
+    /// Only this named phase
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["since", "until"])]
+    phase: Option<String>,
+    /// Only these processes
+    #[arg(long = "pid", value_name = "PID", value_delimiter = ',')]
+    pids: Vec<u32>,
+    /// Only processes of this name
+    #[arg(long = "comm", value_name = "NAME")]
+    names: Vec<String>,
+    /// Only this cgroup, with those below it
+    #[arg(long = "cgroup", value_name = "PATH")]
+    cgroups: Vec<String>,
+    /// Only the container whose id starts with this
+    #[arg(long = "container", value_name = "ID")]
+    containers: Vec<String>,
+    /// Only stacks with a frame that matches
+    #[arg(long, value_name = "REGEX")]
+    focus: Option<Regex>,
+    /// No stacks with a frame that matches
+    #[arg(long, value_name = "REGEX")]
+    ignore: Option<Regex>,
 }
 
 #[derive(clap::Args)]
@@ -26,21 +66,126 @@ pub struct SplitArgs {
     pub threads: bool,
 }
 
+#[derive(clap::Args)]
+#[command(next_help_heading = "Before and after")]
+pub struct BaseArgs {
+    /// Show the change from this earlier source
+    #[arg(long = "base", value_name = "SOURCE")]
+    base: Vec<PathBuf>,
+    /// The earlier one's --since; without --base, the earlier one is the source itself
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_hyphen_values = true)]
+    base_since: Option<Moment>,
+    /// The earlier one's --until
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_hyphen_values = true)]
+    base_until: Option<Moment>,
+    /// Compare shares: scale the earlier one to the same total
+    #[arg(long, alias = "normalise")]
+    normalize: bool,
+}
+
+/// The earlier side of a comparison.
+pub struct Base {
+    recording: Recording,
+    is_normalised: bool,
+}
+
 impl SourceArgs {
     pub fn load(&self) -> Result<Recording> {
-        let in_report = self.source.join(DEFAULT_FILE);
-        let mut recording = store::read(if self.source.is_dir() { &in_report } else { &self.source })?;
+        self.read(&self.sources, [self.filter.since, self.filter.until])
+    }
+
+    pub fn load_with(&self, base: &BaseArgs) -> Result<(Recording, Option<Base>)> {
+        let (mut recording, times) = (self.load()?, [base.base_since, base.base_until]);
+        if base.base.is_empty() && times.iter().all(Option::is_none) {
+            ensure!(!base.normalize, "--normalize needs something to compare with. Add --base SOURCE");
+            return Ok((recording, None));
+        }
+        let mut before =
+            self.read(if base.base.is_empty() { &self.sources } else { &base.base }, times).context("the base")?;
+        align_names(&mut recording, &mut before);
+        Ok((recording, Some(Base { recording: before, is_normalised: base.normalize })))
+    }
+
+    /// Whether this file is one of the sources, on either side.
+    pub fn reads(&self, base: &BaseArgs, file: &Path) -> bool {
+        let file = file.canonicalize().ok();
+        file.is_some()
+            && self.sources.iter().chain(&base.base).any(|source| file_of(source).canonicalize().ok() == file)
+    }
+
+    fn read(&self, sources: &[PathBuf], times: [Option<Moment>; 2]) -> Result<Recording> {
+        let read = |source: &PathBuf| store::read(&file_of(source));
+        let merged = model::merge(sources.iter().map(read).collect::<Result<_>>()?);
+        let mut recording =
+            merged.map_err(|why| anyhow!("these sources cannot be merged: {why}. Read them one at a time"))?;
         if !self.symbols.is_empty() && symbols::name_from_directories(&mut recording, &self.symbols)? == 0 {
             say("memprof: --symbols named nothing new; `memprof info --json` lists the build ids to look for\n");
         }
+        let FilterArgs { pids, names, cgroups, containers, focus, ignore, .. } = &self.filter;
+        let [since_ns, until_ns] = self.stretch(&recording, times)?;
+        let (pids, names, cgroups, containers) = (pids.clone(), names.clone(), cgroups.clone(), containers.clone());
+        Filter { since_ns, until_ns, pids, names, cgroups, containers, focus: focus.clone(), ignore: ignore.clone() }
+            .apply(&mut recording);
         Ok(recording)
+    }
+
+    /// From the recording's start.
+    fn stretch(&self, recording: &Recording, times: [Option<Moment>; 2]) -> Result<[Option<u64>; 2]> {
+        let run = &recording.run;
+        if let Some(wanted) = self.filter.phase.as_ref().filter(|_| times.iter().all(Option::is_none)) {
+            let names: Vec<_> = recording.phases().map(|(name, _)| name).collect();
+            let known =
+                if names.is_empty() { "It has none".to_owned() } else { format!("It has {}", names.join(", ")) };
+            let (_, time_ns) = recording
+                .phases()
+                .find(|(name, _)| name == wanted)
+                .with_context(|| format!("the recording has no phase `{wanted}`. {known}"))?;
+            return Ok([Some(time_ns.start), Some(time_ns.end)]);
+        }
+        ensure!(
+            !run.is_imported || times.iter().all(Option::is_none),
+            "{} has no times in it. Leave --since and --until out",
+            run.target
+        );
+        let [since, until] = times.map(|time| {
+            time.map(|time| time.unix_ns(run).map(|unix_ns| unix_ns.saturating_sub(run.start_unix_ns))).transpose()
+        });
+        let (since, until) = (since?, until?);
+        ensure!(
+            times.iter().all(Option::is_none) || since.unwrap_or(0) < until.unwrap_or(u64::MAX).min(run.duration_ns),
+            "none of the recording lies in that stretch of time. It starts at {} and lasts {}",
+            utc(run.start_unix_ns),
+            duration(run.duration_ns)
+        );
+        Ok([since, until])
+    }
+}
+
+fn file_of(source: &Path) -> PathBuf {
+    if source.is_dir() { source.join(DEFAULT_FILE) } else { source.to_owned() }
+}
+
+impl Base {
+    /// `None` if it has no such event. Folded stacks do not name theirs, so they stand for any.
+    pub fn try_compare<'a>(&'a self, recording: &'a Recording, event: u32) -> Option<Comparison<'a>> {
+        let is_unnamed = |recording: &Recording| recording.run.is_imported && recording.events.len() == 1;
+        let any =
+            || summary::main_event(&self.recording).filter(|_| is_unnamed(recording) || is_unnamed(&self.recording));
+        let before = self.recording.event_index(&recording.events[event as usize].name).or_else(any)?;
+        Some(Comparison::new((recording, event), (&self.recording, before), self.is_normalised))
+    }
+
+    pub fn compare<'a>(&'a self, recording: &'a Recording, event: u32) -> Result<Comparison<'a>> {
+        let name = &recording.events[event as usize].name;
+        self.try_compare(recording, event)
+            .with_context(|| format!("the base has no event `{name}`. Choose one that both have with -e"))
     }
 }
 
 /// The event of this name, or without one the main event. It must have samples.
 pub fn event(recording: &Recording, name: Option<&str>) -> Result<u32> {
     let Some(name) = name else {
-        return summary::main_event(recording).ok_or_else(|| anyhow::anyhow!(summary::why_no_samples(recording)));
+        return summary::main_event(recording).ok_or_else(|| anyhow!(summary::why_no_samples(recording)));
     };
     let Some(index) = recording.event_index(name) else {
         let names: Vec<_> = recording.events.iter().map(|event| event.name.as_str()).collect();
@@ -53,9 +198,11 @@ pub fn event(recording: &Recording, name: Option<&str>) -> Result<u32> {
         !recording.events[index as usize].never_ran(),
         "`{name}` never ran, since no counter was free. Record fewer events at once"
     );
-    ensure!(
-        recording.samples_of(index).any(|sample| sample.value > 0),
-        "`{name}` has no samples. Record for longer, or raise -F"
-    );
-    Ok(index)
+    recording.sampled_event(name).with_context(|| {
+        match summary::why_heap_is_empty(recording).filter(|_| name.starts_with("heap")) {
+            _ if recording.run.is_filtered => summary::why_no_samples(recording),
+            Some(why) => why,
+            None => format!("`{name}` has no samples. Record for longer, or sample more often"),
+        }
+    })
 }

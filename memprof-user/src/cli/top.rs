@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::print;
-use super::source::{SourceArgs, event};
+use super::source::{BaseArgs, SourceArgs, event};
 use crate::analysis::top::Table;
-use crate::render::top;
+use crate::render::{change, top};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,14 +23,18 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     source: SourceArgs,
+    #[command(flatten)]
+    base: BaseArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recording = args.source.load()?;
-    let table = Table::new(&recording, event(&recording, args.event.as_deref())?, !args.no_inline);
-    if args.json {
-        print::json(&top::json(&table, args.limit.unwrap_or(usize::MAX)))
-    } else {
-        print::text(None, &top::text(&table, args.limit.unwrap_or(top::ROWS)))
+    let (recording, base) = args.source.load_with(&args.base)?;
+    let (event, with_inlined) = (event(&recording, args.event.as_deref())?, !args.no_inline);
+    let limit = args.limit.unwrap_or(if args.json { usize::MAX } else { top::ROWS });
+    match (base.as_ref().map(|base| base.compare(&recording, event)).transpose()?, args.json) {
+        (Some(comparison), true) => print::json(&change::json(&comparison, with_inlined, limit)),
+        (Some(comparison), false) => print::text(None, &change::text(&comparison, with_inlined, limit)),
+        (None, true) => print::json(&top::json(&Table::new(&recording, event, with_inlined), limit)),
+        (None, false) => print::text(None, &top::text(&Table::new(&recording, event, with_inlined), limit)),
     }
 }

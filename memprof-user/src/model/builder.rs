@@ -1,6 +1,7 @@
 //! Assembles a recording, keeping each function, location, stack and task once.
 
 use std::hash::Hash;
+use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
@@ -43,6 +44,12 @@ impl Builder {
     pub fn named_location(&mut self, name: &str, kind: Kind) -> u32 {
         let function = self.function(Function { name: name.to_owned(), file: String::new(), kind });
         self.location(Location { frames: vec![Frame { function, line: 0 }], ..Location::default() })
+    }
+
+    /// The one frame of code without a symbol: `FILE+0xSTART`, so that a function's samples merge.
+    pub fn unnamed_frame(&mut self, path: &Path, start: u64) -> Frame {
+        let name = format!("{}+{start:#x}", path.file_name().unwrap_or(path.as_os_str()).to_string_lossy());
+        Frame { function: self.function(Function { name, file: String::new(), kind: Kind::Unnamed }), line: 0 }
     }
 
     /// The function that holds a location's code.

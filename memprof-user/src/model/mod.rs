@@ -5,6 +5,8 @@
 
 mod builder;
 mod event;
+mod merge;
+pub mod pprof;
 mod time;
 mod validate;
 
@@ -12,6 +14,7 @@ use std::collections::BTreeMap;
 
 pub use builder::Builder;
 pub use event::*;
+pub use merge::merge;
 use serde::{Deserialize, Serialize};
 pub use time::*;
 pub use validate::{Invalid, MAX_DEPTH};
@@ -53,6 +56,10 @@ pub struct Run {
     /// The same moment on the monotonic clock, which some traces go by.
     pub start_monotonic_ns: u64,
     pub duration_ns: u64,
+    /// It came from another tool's file, so its samples have no times.
+    pub is_imported: bool,
+    /// It is what a filter left of a recording.
+    pub is_filtered: bool,
     pub scheduling: Option<Scheduling>,
     pub cost: Option<Cost>,
 }
@@ -272,6 +279,13 @@ impl Recording {
     /// The event of this name, if it has samples.
     pub fn sampled_event(&self, name: &str) -> Option<u32> {
         self.event_index(name).filter(|&event| self.samples_of(event).any(|sample| sample.value > 0))
+    }
+
+    /// Each mark that belongs to no process starts a phase, which lasts until the next.
+    pub fn phases(&self) -> impl Iterator<Item = (&str, std::ops::Range<u64>)> {
+        let starts = || self.marks.iter().filter(|mark| mark.process.is_none());
+        let ends = starts().skip(1).map(|next| next.time_ns).chain([self.run.duration_ns]);
+        starts().zip(ends).map(|(mark, end_ns)| (mark.name.as_str(), mark.time_ns..end_ns))
     }
 
     pub fn samples_of(&self, event: u32) -> impl Iterator<Item = &Sample> {

@@ -24,8 +24,8 @@ pub const GREY: Color = Color { r: 200, g: 200, b: 200 };
 /// A tree, and how to draw it.
 pub struct Graph<'a> {
     pub tree: &'a Tree,
-    /// The side that gives the frames their widths.
-    pub side: usize,
+    /// By node, with its children's.
+    pub widths: Vec<u64>,
     pub event: &'a Event,
     pub title: String,
     pub subtitle: String,
@@ -39,7 +39,7 @@ pub fn of_event(recording: &Recording, event: u32, by_thread: bool) -> io::Resul
     let total = amount(tree.nodes[0].total[0].value, event.unit);
     let graph = Graph {
         tree: &tree,
-        side: 0,
+        widths: tree.totals(0),
         event,
         title: title(&format!("{} ({total})", event.name), recording),
         subtitle: format!(
@@ -95,10 +95,10 @@ fn color_of(label: &Label) -> Color {
 impl Graph<'_> {
     /// `style` gives each frame its colour, and what to put before its name. Frames that read alike must look alike.
     pub fn draw(self, style: impl Fn(&Node) -> (String, Color)) -> io::Result<String> {
-        let (nodes, width) = (&self.tree.nodes, |node: &Node| node.total[self.side].value);
-        let order = self.tree.in_order(|node| width(node) > width(&nodes[0]) / NARROWEST);
+        let (nodes, widths) = (&self.tree.nodes, &self.widths);
+        let order = self.tree.in_order(|index| widths[index] > widths[0] / NARROWEST);
         let (mut palette, mut frames) = (PaletteMap::default(), HashMap::new());
-        let mut own: HashMap<usize, u64> = order.iter().map(|&(index, _)| (index, width(&nodes[index]))).collect();
+        let mut own: HashMap<usize, u64> = order.iter().map(|&(index, _)| (index, widths[index])).collect();
         for &(index, _) in &order[1..] {
             let (node, label) = (&nodes[index], self.tree.label(&nodes[index]));
             let (prefix, color) = style(node);
@@ -108,7 +108,7 @@ impl Graph<'_> {
             let frame = format!("{prefix}{guard}{}{end}", printable(&label.name).replace(';', SEMICOLON));
             palette.insert(&frame, color);
             frames.insert(index, frame);
-            own.entry(node.parent).and_modify(|own| *own -= width(node));
+            own.entry(node.parent).and_modify(|own| *own = own.saturating_sub(widths[index]));
         }
         palette.insert("", style(&nodes[0]).1);
         let mut lines = Vec::new();

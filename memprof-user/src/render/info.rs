@@ -1,20 +1,15 @@
 //! What is in a recording, as text and as JSON.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
 use super::summary;
-use super::text::{amount, clipped, duration, printable, table};
+use super::text::{amount, clipped, duration, printable, table, utc};
 use crate::analysis::totals::{Totals, by_memory, by_process, cpi};
 use crate::model::{Recording, Unit};
 
 const PROCESSES_SHOWN: usize = 20;
-
-pub fn start_time(recording: &Recording) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_nanos(recording.run.start_unix_ns)).to_string()
-}
 
 /// By event, then by process.
 fn process_totals(recording: &Recording) -> Vec<Vec<u64>> {
@@ -25,14 +20,14 @@ pub fn text(recording: &Recording) -> String {
     let run = &recording.run;
     let machine = format!(
         "{} on {}: Linux {}, {}, {} CPUs",
-        start_time(recording),
+        utc(run.start_unix_ns),
         run.host,
         run.kernel,
         run.architecture,
         run.cpus
     );
     let mut parts = vec![
-        format!("{}{}\n", summary::headline(recording), printable(&machine)),
+        format!("{}{}\n", summary::headline(recording), printable(if run.is_imported { "" } else { &machine })),
         summary::totals(recording),
         processes(recording),
     ];

@@ -44,7 +44,7 @@ pub fn draw(recording: &Recording, ratio: &Ratio<'_>) -> io::Result<String> {
     let event = ratio.events[ratio.width];
     let graph = Graph {
         tree: &ratio.tree,
-        side: ratio.width,
+        widths: ratio.tree.totals(ratio.width),
         event,
         title: title(&format!("{what}{overall}"), recording),
         subtitle: format!("Width is {}. Colour and [figure] are {colour}. Grey: too few samples.", meaning(event)),

@@ -6,7 +6,7 @@ use crate::analysis::top::Table;
 use crate::analysis::totals::{Totals, by_memory, by_process, cpi};
 use crate::model::{self, Recording};
 
-const HOTTEST: usize = 10;
+pub const HOTTEST: usize = 10;
 const NAME_WIDTH: usize = 100;
 
 pub fn summary(recording: &Recording) -> String {
@@ -18,8 +18,18 @@ pub fn summary(recording: &Recording) -> String {
 }
 
 pub fn headline(recording: &Recording) -> String {
+    let length = if recording.run.is_imported { String::new() } else { format!(": {}", length(recording)) };
+    format!("{}{length}\n", clipped(&recording.run.target, NAME_WIDTH))
+}
+
+pub fn length(recording: &Recording) -> String {
     let run = &recording.run;
-    format!("{}: {} at {} Hz\n", clipped(&run.target, NAME_WIDTH), duration(run.duration_ns), run.frequency_hz)
+    format!(
+        "{}{} at {} Hz",
+        if run.is_filtered { "filtered from " } else { "" },
+        duration(run.duration_ns),
+        run.frequency_hz
+    )
 }
 
 /// `cpu` if it has samples, or else the first event that has.
@@ -95,7 +105,7 @@ fn oom_kills(recording: &Recording) -> impl Iterator<Item = String> {
 pub fn why_heap_is_empty(recording: &Recording) -> Option<String> {
     let total = |name| recording.event_index(name).map(|event| Totals::of(recording, event).all.value);
     let (heap, pages) = (total(model::HEAP_ALLOC)?, total(model::PAGE_ALLOC).unwrap_or(0));
-    (heap == 0 || heap < 1 << 20 && pages > 32 << 20).then(|| {
+    (!recording.run.is_filtered && (heap == 0 || heap < 1 << 20 && pages > 32 << 20)).then(|| {
         "the heap view is all but empty: the program maps its memory itself, or has its allocator linked in, \
          or did not load the heap library. page-live shows its memory all the same"
             .to_owned()
@@ -118,6 +128,7 @@ fn advice(recording: &Recording) -> impl Iterator<Item = String> {
 pub fn why_no_samples(recording: &Recording) -> String {
     let period_ns = 1_000_000_000 / recording.run.frequency_hz.max(1);
     match recording.run.scheduling.filter(|_| recording.event_index(model::CPU).is_some()) {
+        _ if recording.run.is_filtered => "no samples pass the filters. `memprof info` shows what there is".to_owned(),
         Some(times) if times.ran_ns < 4 * period_ns => format!(
             "no CPU samples: the target ran for {}, and one is taken every {}. Give it more work, or raise -F",
             duration(times.ran_ns),

@@ -56,6 +56,10 @@ pub fn duration(nanoseconds: u64) -> String {
     amount(nanoseconds, Unit::Nanoseconds)
 }
 
+pub fn utc(unix_ns: u64) -> String {
+    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + std::time::Duration::from_nanos(unix_ns)).to_string()
+}
+
 pub fn percent(part: u64, whole: u64) -> String {
     // Nothing short of all of it reads as 100%.
     let share = part as f64 * 100.0 / whole.max(1) as f64;

@@ -1,79 +1,72 @@
-//! The recording's file format.
-//!
-//! ```text
-//! "MEMPROF\n"   8 bytes
-//! version       u32, little-endian
-//! length        u64: the bytes of the body
-//! checksum      u32: CRC-32 of the body
-//! body          a zstd frame that holds the `Recording` as MessagePack, with named fields
-//! ```
+//! Reads and writes recordings, and reads the formats of other tools.
+
+mod folded;
+mod native;
+mod pprof;
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bytes::{Buf, BufMut};
+pub use native::encode;
 
 use crate::model::Recording;
 
-const MAGIC: &[u8; 8] = b"MEMPROF\n";
-pub const VERSION: u32 = 1;
-const HEADER_BYTES: usize = 24;
-const COMPRESSION_LEVEL: i32 = 3;
-/// The most that a body may hold once it is decompressed.
-const MAX_BODY_BYTES: u64 = 1 << 30;
+/// The most that any input may hold, once it is decompressed.
+const MAX_BYTES: u64 = 1 << 30;
 
-pub fn encode(recording: &Recording) -> Result<Vec<u8>> {
-    let body = zstd::bulk::compress(&rmp_serde::to_vec_named(recording)?, COMPRESSION_LEVEL)?;
-    let mut file = Vec::with_capacity(HEADER_BYTES + body.len());
-    file.put_slice(MAGIC);
-    file.put_u32_le(VERSION);
-    file.put_u64_le(body.len() as u64);
-    file.put_u32_le(crc32fast::hash(&body));
-    file.put_slice(&body);
-    Ok(file)
+/// A file's bytes, without gzip around them. `-` is standard input.
+pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
+    let within_limit = |input: &mut dyn Read, expected: u64| -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(expected.min(MAX_BYTES) as usize + 1);
+        input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_BYTES, "it holds more than 1 GiB");
+        Ok(bytes)
+    };
+    let mut file =
+        File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path }).map_err(|error| {
+            anyhow!("cannot open {}: {error}. Check its name, and that you may read it", path.display())
+        })?;
+    let size = file.metadata().map_or(0, |metadata| metadata.len());
+    let bytes = within_limit(&mut file, size).and_then(|bytes| match bytes[..] {
+        [0x1f, 0x8b, ..] => within_limit(&mut flate2::read::MultiGzDecoder::new(&*bytes), size)
+            .context("its gzip is damaged or cut short"),
+        _ => Ok(bytes),
+    });
+    bytes.with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// Reads a recording, a pprof profile or folded stacks, whichever the file is.
 pub fn read(path: &Path) -> Result<Recording> {
-    let file = File::open(path).map_err(|error| {
-        anyhow!(
-            "cannot open {}: {error}. Give a recording that you can read; `memprof record` makes one",
-            path.display()
-        )
-    })?;
-    decode(file).with_context(|| format!("cannot read {}", path.display()))
+    let bytes = bytes::Bytes::from(bytes_of(path)?);
+    let as_folded = || {
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        (!text.contains('\0')).then(|| folded::decode(&text)).flatten()
+    };
+    let recording = native::decode(&bytes).or_else(|| pprof::decode(bytes.clone())).or_else(as_folded);
+    let recording = recording.unwrap_or_else(|| {
+        Err(anyhow!("it is not a recording, a pprof profile or folded stacks. `memprof record` makes one"))
+    });
+    let validated = recording.and_then(|mut recording| {
+        recording.validate().map_err(|invalid| anyhow!("it is damaged: {invalid}"))?;
+        if recording.run.is_imported && recording.run.target.is_empty() {
+            recording.run.target = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        }
+        Ok(recording)
+    });
+    validated.with_context(|| format!("cannot read {}", path.display()))
 }
 
-pub fn decode(mut input: impl Read) -> Result<Recording> {
-    const AGAIN: &str = "Copy it again from where it was made, or record again";
-    let header = read_up_to(&mut input, HEADER_BYTES as u64)?;
-    let known = header.len().min(MAGIC.len());
-    ensure!(known > 0 && header[..known] == MAGIC[..known], "it is not a recording. `memprof record` makes one");
-    ensure!(header.len() == HEADER_BYTES, "it is cut short. {AGAIN}");
-    let mut header = &header[MAGIC.len()..];
-    let (version, length, checksum) = (header.get_u32_le(), header.get_u64_le(), header.get_u32_le());
-    ensure!(
-        version <= VERSION,
-        "it has format {version}, from a newer memprof; this one reads up to {VERSION}. Upgrade"
-    );
-    ensure!(version > 0 && length <= MAX_BODY_BYTES, "its header is damaged. {AGAIN}");
-    let body = read_up_to(&mut input, length + 1)?;
-    ensure!(body.len() as u64 >= length, "it is cut short, at {} of {length} bytes. {AGAIN}", body.len());
-    ensure!(body.len() as u64 == length && crc32fast::hash(&body) == checksum, "its checksum is wrong. {AGAIN}");
-    decode_body(&body).map_err(|error| anyhow!("it is damaged ({error}). {AGAIN}"))
-}
-
-fn decode_body(body: &[u8]) -> Result<Recording> {
-    let size = zstd::zstd_safe::get_frame_content_size(body).ok().flatten();
-    let size = size.filter(|&size| size <= MAX_BODY_BYTES).context("it unpacks to more than 1 GiB")?;
-    let recording: Recording = rmp_serde::from_slice(&zstd::bulk::decompress(body, size as usize)?)?;
-    recording.validate()?;
-    Ok(recording)
-}
-
-fn read_up_to(input: &mut impl Read, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    input.take(limit).read_to_end(&mut bytes).map_err(|error| anyhow!("{error}. Give a recording file"))?;
-    Ok(bytes)
+/// For a file that does not say how many samples it has: takes an event's smallest value to be one.
+fn estimate_counts(recording: &mut Recording) {
+    let mut smallest = vec![u64::MAX; recording.events.len()];
+    for sample in recording.samples.iter().filter(|sample| sample.value > 0) {
+        smallest[sample.event as usize] = smallest[sample.event as usize].min(sample.value);
+    }
+    for sample in &mut recording.samples {
+        // Small numbers of events are samples already.
+        let unit = Some(smallest[sample.event as usize]).filter(|&smallest| smallest >= 1000).unwrap_or(1);
+        sample.count = sample.value / unit;
+    }
 }

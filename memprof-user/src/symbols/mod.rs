@@ -13,7 +13,7 @@ mod plt;
 mod supervisor;
 pub mod worker;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub use later::name_from_directories;
 use serde::{Deserialize, Serialize};
@@ -68,12 +68,6 @@ pub fn frames(builder: &mut Builder, names: Vec<SourceLine>, kind: Kind) -> Vec<
         line,
     };
     names.into_iter().map(frame).collect()
-}
-
-/// The one frame of code without a symbol: `FILE+0xSTART`, so that a function's samples merge.
-pub fn unnamed_frame(builder: &mut Builder, path: &Path, start: u64) -> Frame {
-    let name = format!("{}+{start:#x}", path.file_name().unwrap_or(path.as_os_str()).to_string_lossy());
-    Frame { function: builder.function(Function { name, file: String::new(), kind: Kind::Unnamed }), line: 0 }
 }
 
 fn build_id_path(build_id: &[u8]) -> Option<PathBuf> {

@@ -1,0 +1,127 @@
+//! Before and after: how much each function and each frame has changed, and whether that is more than noise.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use regex_lite::Regex;
+
+use super::Weight;
+use super::top::{Share, Table};
+use super::totals::Totals;
+use super::tree::Tree;
+use crate::model::{Kind, Recording};
+
+/// A change counts from this many standard errors on. A graph has hundreds of frames, so two would colour several by chance.
+const SIGNIFICANT: f64 = 3.0;
+
+/// Renames what differs between builds although the code is the same.
+pub fn align_names(after: &mut Recording, before: &mut Recording) {
+    // Rust's hashes, and the numbered copies that compilers make of a function.
+    let noise = Regex::new(r"::h[0-9a-f]{16}\b|\[[0-9a-f]{12,16}\]| \[clone [^\]]*\]|\.(llvm|isra|constprop|part|lto_priv|__uniq)\.\d+|\.cold\b").expect("it is valid");
+    for function in after
+        .functions
+        .iter_mut()
+        .chain(&mut before.functions)
+        .filter(|function| function.name.contains(['.', '[', ':']))
+    {
+        function.name = noise.replace_all(&function.name, "").into_owned();
+    }
+    // Two builds of one program are often kept under two names.
+    let names = |recording: &Recording| {
+        recording
+            .tasks
+            .iter()
+            .map(|task| task.process_name.clone())
+            .filter(|name| !name.is_empty())
+            .collect::<BTreeSet<_>>()
+    };
+    let (new, old) = (names(after), names(before));
+    if let ([new], [old]) =
+        (&new.difference(&old).collect::<Vec<_>>()[..], &old.difference(&new).collect::<Vec<_>>()[..])
+    {
+        before
+            .tasks
+            .iter_mut()
+            .filter(|task| task.process_name == **old)
+            .for_each(|task| task.process_name.clone_from(new));
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Change {
+    /// Scaled, if the comparison is normalised.
+    pub before: f64,
+    pub after: f64,
+    pub is_significant: bool,
+}
+
+impl Change {
+    pub fn amount(&self) -> f64 {
+        self.after - self.before
+    }
+}
+
+pub struct Row<'a> {
+    pub name: &'a str,
+    pub kind: Kind,
+    pub own: Change,
+    pub total: Change,
+}
+
+/// One event of two recordings.
+#[derive(Clone, Copy)]
+pub struct Comparison<'a> {
+    pub after: (&'a Recording, u32),
+    pub before: (&'a Recording, u32),
+    /// What the earlier values are multiplied by.
+    pub scale: f64,
+    pub is_normalised: bool,
+}
+
+impl<'a> Comparison<'a> {
+    /// With `is_normalised`, the earlier recording is scaled to the later one's total, so that shares are compared.
+    pub fn new(after: (&'a Recording, u32), before: (&'a Recording, u32), is_normalised: bool) -> Self {
+        let total = |(recording, event)| Totals::of(recording, event).all.value.max(1) as f64;
+        Self { after, before, scale: if is_normalised { total(after) / total(before) } else { 1.0 }, is_normalised }
+    }
+
+    /// The number of samples that fall on a function is taken to be Poisson.
+    pub fn change(&self, [after, before]: [Weight; 2]) -> Change {
+        let values = [after.value as f64, before.value as f64 * self.scale];
+        let variance = |value: f64, count: u64| if count == 0 { 0.0 } else { value * value / count as f64 };
+        let error = (variance(values[0], after.count) + variance(values[1], before.count)).sqrt();
+        Change {
+            after: values[0],
+            before: values[1],
+            is_significant: (values[0] - values[1]).abs() > SIGNIFICANT * error,
+        }
+    }
+
+    pub fn overall(&self) -> Change {
+        self.change([self.after, self.before].map(|(recording, event)| Totals::of(recording, event).all))
+    }
+
+    /// Side 0 is after, and side 1 before.
+    pub fn tree(&self, by_thread: bool) -> Tree {
+        Tree::build(&[self.after, self.before], by_thread)
+    }
+
+    /// The functions of either recording: first those that changed beyond noise, the largest change of their own first.
+    pub fn functions(&self, with_inlined: bool) -> Vec<Row<'a>> {
+        let mut shares = BTreeMap::<(&str, Kind), [Share; 2]>::new();
+        for (side, (recording, event)) in [self.after, self.before].into_iter().enumerate() {
+            for row in Table::new(recording, event, with_inlined).rows {
+                shares.entry((row.name, row.kind)).or_default()[side] = row.share;
+            }
+        }
+        let row = |((name, kind), shares): (_, [Share; 2])| Row {
+            name,
+            kind,
+            own: self.change(shares.map(|share| share.own)),
+            total: self.change(shares.map(|share| share.total)),
+        };
+        let mut rows: Vec<_> = shares.into_iter().map(row).collect();
+        let size = |change: Change| if change.is_significant { change.amount().abs() as u64 } else { 0 };
+        rows.sort_by_key(|row| std::cmp::Reverse((size(row.own), size(row.total), row.own.amount().abs() as u64)));
+        rows
+    }
+}

@@ -1,0 +1,59 @@
+//! Times as people type them.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use jiff::civil::{DateTime, Time};
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ToSpan};
+
+use crate::model::Run;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Moment {
+    AfterStart(Duration),
+    BeforeEnd(Duration),
+    Exact(Timestamp),
+    Local(DateTime),
+    /// On whichever day brings it nearest to the recording.
+    OfDay(Time),
+}
+
+impl Moment {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let length = |text: &str| {
+            text.parse()
+                .ok()
+                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+                .or_else(|| humantime::parse_duration(text).ok())
+        };
+        let of_day = || Time::strptime("%H:%M", text).ok().or_else(|| text.parse().ok());
+        (text.strip_prefix('-').and_then(length).map(Self::BeforeEnd))
+            .or_else(|| length(text).map(Self::AfterStart))
+            .or_else(|| text.parse().ok().map(Self::Exact))
+            .or_else(|| text.parse().ok().map(Self::Local))
+            .or_else(|| of_day().map(Self::OfDay))
+            .ok_or("give a time from the start such as 2.5s, one before the end such as -10s, 03:10, or 2027-01-02T03:10:00Z")
+    }
+
+    pub fn unix_ns(self, run: &Run) -> Result<u64> {
+        let (start, length) = (i128::from(run.start_unix_ns), i128::from(run.duration_ns));
+        let local = |time: DateTime| TimeZone::system().to_timestamp(time).map(Timestamp::as_nanosecond);
+        let unix_ns = match self {
+            Self::AfterStart(after) => start + after.as_nanos() as i128,
+            Self::BeforeEnd(before) => start + length - before.as_nanos() as i128,
+            Self::Exact(time) => time.as_nanosecond(),
+            Self::Local(time) => local(time)?,
+            Self::OfDay(time) => {
+                let day = TimeZone::system().to_datetime(Timestamp::from_nanosecond(start + length / 2)?).date();
+                let on_days = [-1, 0, 1]
+                    .into_iter()
+                    .filter_map(|days| local(day.checked_add(days.days()).ok()?.to_datetime(time)).ok());
+                on_days
+                    .min_by_key(|time| (time - start - length / 2).abs())
+                    .context("that time of day does not exist")?
+            }
+        };
+        Ok(unix_ns.clamp(0, u64::MAX.into()) as u64)
+    }
+}
