@@ -70,9 +70,13 @@ pub fn whole() {
 /// Both sample the same run, so that only the profilers differ.
 pub fn leaves() {
     header(&["workload", "samples", "perf's 20 hottest leaves cover", "largest difference", "at"]);
-    for (name, script) in
-        [("sqlite3", &format!("for i in 1 2 3 4; do {SQLITE}; done")[..]), ("redis-server", REDIS), ("xz -T2", XZ)]
-    {
+    for (name, script) in [
+        ("sqlite3", &format!("for i in 1 2 3 4; do {SQLITE}; done")[..]),
+        ("redis-server", REDIS),
+        // perf stops and starts a timer at each of the target's context switches, and here there are few.
+        ("redis-server with pipelining", &REDIS.replace("-n 400000", "-P 64 -n 2000000")),
+        ("xz -T2", XZ),
+    ] {
         let sandbox = prepared("", script);
         let program = name.split(' ').next().unwrap();
         let cpu = sandbox
@@ -98,7 +102,7 @@ pub fn leaves() {
                 .filter(|(name, _)| aliases.iter().any(|alias| alias == *name))
                 .map(|(_, share)| share)
                 .sum();
-            ((ours - share).abs(), aliases[0].clone())
+            ((ours - share).abs(), format!("{}: {:.1}%, and {:.1}% in perf", aliases[0], 100.0 * ours, 100.0 * share))
         };
         let (largest, at) = hottest.iter().map(difference).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
         let covered: f64 = hottest.iter().map(|(_, share)| share).sum();

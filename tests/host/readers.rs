@@ -12,6 +12,7 @@ fn folded_files_as_people_save_them_read_like_clean_ones() {
     let texts = [
         clean.to_owned(),
         clean.replace('\n', "\r\n"),
+        clean.replace('\n', "\r"),
         format!("\u{feff}{clean}"),
         clean.replace('\n', " \n\n"),
         clean.trim().to_owned(),

@@ -35,7 +35,9 @@ pub struct Node {
 pub struct Tree {
     pub nodes: Vec<Node>,
     labels: IndexSet<Label>,
-    children: FxHashMap<(u32, u32), u32>,
+    /// By node, the label and the index of its first child, or zeros. Most nodes have no other.
+    first_children: Vec<(u32, u32)>,
+    other_children: FxHashMap<(u32, u32), u32>,
 }
 
 impl Tree {
@@ -77,7 +79,12 @@ impl Tree {
     }
 
     fn new() -> Self {
-        let mut tree = Self { nodes: Vec::new(), labels: IndexSet::new(), children: FxHashMap::default() };
+        let mut tree = Self {
+            nodes: Vec::new(),
+            labels: IndexSet::new(),
+            first_children: vec![(0, 0)],
+            other_children: FxHashMap::default(),
+        };
         let label = tree.label_of("all", Role::Task);
         tree.nodes.push(Node { parent: 0, label, own: Default::default(), total: Default::default() });
         tree
@@ -102,10 +109,17 @@ impl Tree {
     }
 
     fn child(&mut self, parent: usize, label: u32) -> usize {
-        *self.children.entry((parent as u32, label)).or_insert_with(|| {
+        let (new, first) = (self.nodes.len() as u32, &mut self.first_children[parent]);
+        if first.1 == 0 {
+            *first = (label, new);
+        }
+        let child =
+            if first.0 == label { first.1 } else { *self.other_children.entry((parent as u32, label)).or_insert(new) };
+        if child == new {
             self.nodes.push(Node { parent, label, own: Default::default(), total: Default::default() });
-            self.nodes.len() as u32 - 1
-        }) as usize
+            self.first_children.push((0, 0));
+        }
+        child as usize
     }
 
     /// By node, all that passes through it on one side.

@@ -1,23 +1,26 @@
-//! Flame graphs as SVG, drawn by inferno.
+//! Flame graphs as SVG, in inferno's layout.
 
-use std::collections::HashMap;
+use std::fmt::{self, Write};
 use std::hash::BuildHasher;
 use std::io;
 
-use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
+use html_escape::encode_text;
+use inferno::flamegraph::color::{BackgroundColor, Color};
 use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
 
-use super::folded::{each_line, suffix};
 use super::text::{amount, clipped, printable};
 use crate::analysis::tree::{Label, Node, Role, Tree};
 use crate::model::{self, Event, Kind, Recording, Unit};
 
 /// Frames narrower than one part in this many are left out. Their share stays in their parent.
 const NARROWEST: u64 = 10_000;
-/// inferno splits frames at semicolons, so those in names travel as this private-use character.
-const SEMICOLON: &str = "\u{f003b}";
-/// inferno hides this mark. It keeps a name that ends in a number from being read as a value.
-const END_OF_NAME: &str = "_[w]";
+/// inferno's layout: where the highest frame is, in pixels, and the height of each.
+const TOP: usize = 61;
+const ROW: usize = 16;
+/// For viewers that run no script. The script fits each name itself.
+const CHARACTERS_ACROSS: f64 = 160.0;
+/// One thin tower can make a graph several screens high, with next to nothing on the first.
+const SHOW_ROOT: &str = "<script>addEventListener('load', () => scrollTo(0, 1e9))</script>";
 
 pub const GREY: Color = Color { r: 200, g: 200, b: 200 };
 
@@ -93,52 +96,62 @@ fn color_of(label: &Label) -> Color {
 }
 
 impl Graph<'_> {
-    /// `style` gives each frame its colour, and what to put before its name. Frames that read alike must look alike.
+    /// `style` gives each frame its colour, and what to put before its name.
     pub fn draw(self, style: impl Fn(&Node) -> (String, Color)) -> io::Result<String> {
-        let (nodes, widths) = (&self.tree.nodes, &self.widths);
-        let order = self.tree.in_order(|index| widths[index] > widths[0] / NARROWEST);
-        let (mut palette, mut frames) = (PaletteMap::default(), HashMap::new());
-        let mut own: HashMap<usize, u64> = order.iter().map(|&(index, _)| (index, widths[index])).collect();
-        for &(index, _) in &order[1..] {
-            let (node, label) = (&nodes[index], self.tree.label(&nodes[index]));
-            let (prefix, color) = style(node);
-            // A line that starts with a space or `#` would be trimmed or skipped.
-            let guard = if label.name.starts_with(|c: char| c == '#' || c.is_whitespace()) { "\u{200b}" } else { "" };
-            let end = Some(suffix(label.role)).filter(|suffix| !suffix.is_empty()).unwrap_or(END_OF_NAME);
-            let frame = format!("{prefix}{guard}{}{end}", printable(&label.name).replace(';', SEMICOLON));
-            palette.insert(&frame, color);
-            frames.insert(index, frame);
-            own.entry(node.parent).and_modify(|own| *own = own.saturating_sub(widths[index]));
+        let whole = self.widths[0].max(1);
+        let order = self.tree.in_order(|index| self.widths[index] > whole / NARROWEST);
+        let deepest = order.iter().map(|&(_, depth)| depth).max().unwrap_or(0).max(1);
+        let unit = encode_text(&printable(match self.event.unit {
+            Unit::Nanoseconds => "ns",
+            Unit::Bytes => "bytes",
+            Unit::Events => &self.event.name,
+        }))
+        // inferno's script takes the last parenthesis to start the figures.
+        .replace('(', "[");
+        let mut svg = self.surroundings(deepest)?;
+        svg.reserve(order.len() * 256);
+        // For each depth, where its next frame starts.
+        let mut starts = vec![0; deepest + 2];
+        for (index, depth) in order {
+            let (node, start, width) = (&self.tree.nodes[index], starts[depth], self.widths[index]);
+            (starts[depth], starts[depth + 1]) = (start + width, start);
+            let (mut name, Color { r, g, b }) = style(node);
+            name += &printable(&self.tree.label(node).name);
+            let (left, share, y) = (Percent(start, whole), Percent(width, whole), TOP + ROW * (deepest - depth));
+            let fits = (width as f64 / whole as f64 * CHARACTERS_ACROSS) as usize;
+            let (title, text) = (encode_text(&name), if fits < 3 { String::new() } else { clipped(&name, fits) });
+            let (text, text_y) = (encode_text(&text), y + 11);
+            write!(
+                svg,
+                r#"<g><title>{title} ({width} {unit}, {share})</title><rect x="{left}" y="{y}" width="{share}" height="15" fill="rgb({r},{g},{b})" fg:x="{start}" fg:w="{width}"/><text x="{left}" y="{text_y}">{text}</text></g>"#
+            )
+            .map_err(io::Error::other)?;
         }
-        palette.insert("", style(&nodes[0]).1);
-        let mut lines = Vec::new();
-        each_line(
-            &order,
-            |index| &frames[&index],
-            |index, path| {
-                lines.extend((own[&index] > 0).then(|| format!("{path} {}", own[&index])));
-                Ok(())
-            },
-        )?;
-        if own[&0] > 0 {
-            palette.insert(format!("[narrow frames]{END_OF_NAME}"), GREY);
-            lines.push(format!("[narrow frames]{END_OF_NAME} {}", own[&0]));
-        }
+        svg.extend(["</svg>", &self.legend, SHOW_ROOT, "</svg>\n"]);
+        Ok(svg)
+    }
 
+    /// All that comes before the first frame: the titles, the controls, and inferno's script for zoom and search.
+    /// The frames are not left to inferno, which would have to parse and merge the tree again from text.
+    fn surroundings(&self, depth: usize) -> io::Result<String> {
         let mut options = Options::default();
-        (options.title, options.subtitle) = (self.title, Some(self.subtitle));
-        options.count_name = match self.event.unit {
-            Unit::Nanoseconds => "ns".to_owned(),
-            Unit::Bytes => "bytes".to_owned(),
-            Unit::Events => self.event.name.clone(),
-        };
-        options.palette_map = Some(&mut palette);
+        (options.title, options.subtitle) = (self.title.clone(), Some(self.subtitle.clone()));
         options.bgcolors = Some(BackgroundColor::Flat(Color { r: 252, g: 252, b: 250 }));
         options.text_truncate_direction = TextTruncateDirection::Right;
-        options.min_width = 0.0;
-        let mut svg = Vec::new();
-        from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
-        let svg = String::from_utf8_lossy(&svg).replace(SEMICOLON, ";");
-        Ok(format!("{}{}</svg>\n", svg.strip_suffix("</svg>").unwrap_or(&svg), self.legend))
+        let (stack, mut svg) = (format!("{} {}", vec!["f"; depth].join(";"), self.widths[0].max(1)), Vec::new());
+        from_lines(&mut options, [stack.as_str()], &mut svg)?;
+        let svg = String::from_utf8_lossy(&svg);
+        let (before, _) = svg.split_once("<g><title>").ok_or_else(|| io::Error::other("inferno drew no frames"))?;
+        Ok(before.to_owned())
+    }
+}
+
+/// A part of a whole, to four places. Floats would take a quarter of the time to draw.
+struct Percent(u64, u64);
+
+impl fmt::Display for Percent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let millionths = (self.0 as f64 / self.1 as f64 * 1e6).round() as u32;
+        write!(formatter, "{}.{:04}%", millionths / 10_000, millionths % 10_000)
     }
 }

@@ -7,7 +7,7 @@ use crate::analysis::tree::{Label, Role, Tree};
 use crate::model::Kind;
 
 /// What marks a frame's kind, in the convention of the flame graph tools.
-pub fn suffix(role: Role) -> &'static str {
+fn suffix(role: Role) -> &'static str {
     match role {
         Role::Function(Kind::Kernel) => "_[k]",
         Role::Function(Kind::Script) => "_[j]",
@@ -23,33 +23,19 @@ fn frame(label: &Label) -> String {
 
 pub fn write(tree: &Tree, out: &mut dyn Write) -> io::Result<()> {
     let frames: Vec<_> = tree.labels().map(frame).collect();
-    let order = tree.in_order(|_| true);
-    each_line(
-        &order,
-        |node| &frames[tree.nodes[node].label as usize],
-        |node, path| match tree.nodes[node].own[0].value {
-            0 => Ok(()),
-            value => writeln!(out, "{path} {value}"),
-        },
-    )
-}
-
-/// Calls `line` with each node of [`Tree::in_order`] below the root, and with its frames joined by semicolons.
-pub(super) fn each_line<'a>(
-    order: &[(usize, usize)],
-    frame_of: impl Fn(usize) -> &'a str,
-    mut line: impl FnMut(usize, &str) -> io::Result<()>,
-) -> io::Result<()> {
     let (mut path, mut lengths) = (String::new(), vec![0]);
-    for &(node, depth) in &order[1..] {
+    for &(index, depth) in &tree.in_order(|_| true)[1..] {
+        let node = &tree.nodes[index];
         lengths.truncate(depth);
         path.truncate(lengths[depth - 1]);
         if depth > 1 {
             path.push(';');
         }
-        path.push_str(frame_of(node));
+        path.push_str(&frames[node.label as usize]);
         lengths.push(path.len());
-        line(node, &path)?;
+        if node.own[0].value > 0 {
+            writeln!(out, "{path} {}", node.own[0].value)?;
+        }
     }
     Ok(())
 }

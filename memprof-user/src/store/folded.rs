@@ -10,7 +10,11 @@ const EVENT: &str = "samples";
 
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..)
-        .zip(text.lines().map(str::trim))
+        .zip(
+            text.lines()
+                .flat_map(|line| line.split_terminator('\r').chain(line.is_empty().then_some(line)))
+                .map(str::trim),
+        )
         .filter(|(_, line)| !line.is_empty() && *line != "#" && !line.starts_with("# "))
 }
 

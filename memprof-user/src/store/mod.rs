@@ -40,6 +40,7 @@ pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
 /// Reads a recording, a pprof profile or folded stacks, whichever the file is.
 pub fn read(path: &Path) -> Result<Recording> {
     let bytes = bytes::Bytes::from(bytes_of(path)?);
+    ensure!(!bytes.is_empty(), "{} is empty, so it is not a recording. `memprof record` makes one", path.display());
     let as_folded = || {
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         (!text.contains('\0')).then(|| folded::decode(&text)).flatten()

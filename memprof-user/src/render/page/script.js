@@ -149,6 +149,10 @@ function drawGraph(isFound) {
   }, stacks());
   byId("graph").replaceChildren(fragment);
   byId("graph").style.height = `${(deepest + 1) * ROW_HEIGHT}px`;
+  // One thin tower can be several screens high, so start from the root, or from the frame that was zoomed to.
+  const fromRoot = Math.max(0, zoom.length - 3) * ROW_HEIGHT;
+  byId("window").style.flexDirection = edge === "top" ? "column" : "column-reverse";
+  byId("window").scrollTop = edge === "top" ? fromRoot : -fromRoot;
   byId("unzoom").hidden = zoom.length === 0;
   chosen = spine[zoom.length];
   describe(chosen);
@@ -292,6 +296,7 @@ document.onkeydown = (event) => {
     chosen?.element.classList.remove("chosen");
     chosen = moves[/** @type {keyof typeof moves} */ (event.key)] ?? chosen;
     chosen?.element.classList.add("chosen");
+    chosen?.element.scrollIntoView({ block: "nearest" });
     if (chosen) describe(chosen);
   } else return;
   event.preventDefault();
