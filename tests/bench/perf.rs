@@ -73,7 +73,7 @@ impl Functions {
 
     /// Every name that the function around a frame may go by.
     pub fn aliases(&self, frame: &Frame) -> Vec<String> {
-        let plain = frame.symbol.split(['.', '@']).next().unwrap();
+        let plain = frame.symbol.trim_start_matches("__vdso_").split(['.', '@']).next().unwrap();
         let mut names = vec![plain.to_owned(), format!("{}_[k]", frame.symbol), frame.symbol.clone()];
         if let Some(start) =
             self.starts.iter().rfind(|&&start| start <= frame.address).filter(|_| !frame.symbol.ends_with("@plt"))

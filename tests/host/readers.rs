@@ -97,6 +97,42 @@ fn a_change_is_inclusive_keeps_what_vanished_and_leaves_noise_grey() {
 }
 
 #[test]
+fn a_recording_does_not_differ_from_its_own_exports() {
+    let sandbox = Sandbox::default();
+    sandbox.run("memprof record -o run -- sh -c 'split 0.3; pages small'");
+    for (format, event) in [("folded", "cpu"), ("pprof", "cpu"), ("pprof", "page-peak")] {
+        sandbox.run(&format!("memprof export run -e {event} --format {format} -o export.gz"));
+        let top = sandbox.json(&format!("memprof top run -e {event} --base export.gz --json"));
+        assert!(top["functions"].as_array().unwrap().iter().all(|row| row["total"]["change"] == 0), "{top}");
+        sandbox.run(&format!("memprof flamegraph run -e {event} --base export.gz -o change.svg"));
+        assert!(sandbox.svg("change.svg").frames.iter().all(|frame| frame.is_grey()));
+    }
+    sandbox.refuses("memprof top run --base export.gz", &["no event `cpu`"]);
+    sandbox.refuses(
+        "memprof record -o other -e cpu -- sleep 0.1 2> log; memprof top run --base other --comm split",
+        &["the base", "filters"],
+    );
+    // A later recording without pages says nothing about them.
+    let live = |sources: &str| folded(&sandbox, &format!("-e page-live {sources}")).total();
+    assert_eq!(live("run other"), live("run"));
+    sandbox.refuses("echo 'a 3' > few; memprof top run few", &["no event in common"]);
+    assert_eq!(sandbox.json("echo 'a 9000' | memprof top - --base few --json")["total"]["significant"], true);
+}
+
+#[test]
+fn no_reader_destroys_a_recording() {
+    let sandbox = Sandbox::default();
+    sandbox.run("memprof profile -o out -- split 0.3; cp out/recording.memprof copy; echo 'a 3' > stacks");
+    for reader in ["flamegraph out", "export out --format pprof", "flamegraph stacks --base out"] {
+        sandbox.refuses(&format!("memprof {reader} -o out/recording.memprof"), &["would be lost"]);
+    }
+    sandbox.run("memprof report - --until 0.1s -o out < out/recording.memprof; cmp copy out/recording.memprof");
+    sandbox.run("memprof report stacks -o out; memprof report stacks -o out; cmp copy out/previous.memprof");
+    sandbox.run("echo kept > log; memprof export stacks --format folded -o /dev/stdout >> log");
+    assert_eq!(sandbox.read("log"), "kept\na 3\n");
+}
+
+#[test]
 fn completions_and_the_man_page_know_the_options() {
     let sandbox = Sandbox::default();
     let script = "source <(memprof completions bash); COMP_WORDS=(memprof top --norm); COMP_CWORD=2; _memprof memprof --norm top; echo $COMPREPLY";

@@ -38,7 +38,9 @@ fn an_experiment_of_ones_own_follows_its_flags() {
     let [heap, _, kmem] = highest(&sandbox, "mine");
     assert!(heap < 1.0 && (12.5..17.0).contains(&kmem), "{heap} {kmem}");
     let rows = rows(&sandbox, "results/mine");
-    assert!(rows[rows.len() - 1][0] > 2e9 && rows[rows.len() - 1][3] < 2.0 * MIB, "{rows:?}");
+    let [end_ns, _, _, left] = rows[rows.len() - 1];
+    assert!(end_ns > 2e9, "{end_ns}");
+    assert_close(kmem - left / MIB, 12.5, 0.1);
 }
 
 #[test]

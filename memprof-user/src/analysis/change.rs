@@ -25,6 +25,11 @@ pub fn align_names(after: &mut Recording, before: &mut Recording) {
     {
         function.name = noise.replace_all(&function.name, "").into_owned();
     }
+    match (after.run.is_imported, before.run.is_imported) {
+        (true, false) => align_import(after, before),
+        (false, true) => align_import(before, after),
+        _ => {}
+    }
     // Two builds of one program are often kept under two names.
     let names = |recording: &Recording| {
         recording
@@ -44,6 +49,25 @@ pub fn align_names(after: &mut Recording, before: &mut Recording) {
             .filter(|task| task.process_name == **old)
             .for_each(|task| task.process_name.clone_from(new));
     }
+}
+
+/// Another tool's file may not tell kinds of code apart, and may have no frames for processes.
+fn align_import(imported: &mut Recording, own: &mut Recording) {
+    let known: BTreeSet<_> = own.functions.iter().map(|function| (function.name.as_str(), function.kind)).collect();
+    for function in imported.functions.iter_mut().filter(|function| function.kind == Kind::Native) {
+        let first = known.range((function.name.as_str(), Kind::Native)..).next();
+        function.kind = first.filter(|(name, _)| *name == function.name).map_or(Kind::Native, |&(_, kind)| kind);
+    }
+    let names = processes_and_markers(own);
+    if imported.processes.is_empty() && !imported.functions.iter().any(|function| names.contains(&*function.name)) {
+        own.tasks.iter_mut().for_each(|task| task.process = None);
+    }
+}
+
+/// The frames that are not functions, although an export makes them look so.
+fn processes_and_markers(recording: &Recording) -> BTreeSet<&str> {
+    let markers = recording.stacks.iter().flat_map(|stack| stack.markers()).map(|marker| marker as &str);
+    recording.tasks.iter().map(|task| task.process_name.as_str()).chain(markers).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,20 +99,36 @@ pub struct Comparison<'a> {
     /// What the earlier values are multiplied by.
     pub scale: f64,
     pub is_normalised: bool,
+    /// The most that one sample is worth. Two files whose samples had to be estimated share the finer estimate.
+    sample_cap: f64,
 }
 
 impl<'a> Comparison<'a> {
     /// With `is_normalised`, the earlier recording is scaled to the later one's total, so that shares are compared.
     pub fn new(after: (&'a Recording, u32), before: (&'a Recording, u32), is_normalised: bool) -> Self {
         let total = |(recording, event)| Totals::of(recording, event).all.value.max(1) as f64;
-        Self { after, before, scale: if is_normalised { total(after) / total(before) } else { 1.0 }, is_normalised }
+        let each = |side: (&'a Recording, u32)| total(side) / Totals::of(side.0, side.1).all.count.max(1) as f64;
+        let sample_cap = if after.0.run.is_imported && before.0.run.is_imported {
+            each(after).min(each(before))
+        } else {
+            f64::INFINITY
+        };
+        Self {
+            sample_cap,
+            after,
+            before,
+            scale: if is_normalised { total(after) / total(before) } else { 1.0 },
+            is_normalised,
+        }
     }
 
     /// The number of samples that fall on a function is taken to be Poisson.
     pub fn change(&self, [after, before]: [Weight; 2]) -> Change {
         let values = [after.value as f64, before.value as f64 * self.scale];
-        let variance = |value: f64, count: u64| if count == 0 { 0.0 } else { value * value / count as f64 };
-        let error = (variance(values[0], after.count) + variance(values[1], before.count)).sqrt();
+        let variance = |Weight { value, count }| {
+            if count == 0 { 0.0 } else { value as f64 * self.sample_cap.min(value as f64 / count as f64) }
+        };
+        let error = (variance(after) + variance(before) * self.scale.powi(2)).sqrt();
         Change {
             after: values[0],
             before: values[1],
@@ -109,7 +149,11 @@ impl<'a> Comparison<'a> {
     pub fn functions(&self, with_inlined: bool) -> Vec<Row<'a>> {
         let mut shares = BTreeMap::<(&str, Kind), [Share; 2]>::new();
         for (side, (recording, event)) in [self.after, self.before].into_iter().enumerate() {
-            for row in Table::new(recording, event, with_inlined).rows {
+            let other = [self.before.0, self.after.0][side];
+            let skipped = if recording.run.is_imported { processes_and_markers(other) } else { BTreeSet::new() };
+            let is_function =
+                |name: &str| !skipped.contains(name) || other.functions.iter().any(|function| function.name == name);
+            for row in Table::new(recording, event, with_inlined).rows.into_iter().filter(|row| is_function(row.name)) {
                 shares.entry((row.name, row.kind)).or_default()[side] = row.share;
             }
         }

@@ -35,6 +35,8 @@ pub struct Node {
 pub struct Tree {
     pub nodes: Vec<Node>,
     labels: IndexSet<Label>,
+    /// Set if only one side is another tool's file, which does not say what role each frame has.
+    by_name_alone: Option<FxHashMap<String, u32>>,
     /// By node, the label and the index of its first child, or zeros. Most nodes have no other.
     first_children: Vec<(u32, u32)>,
     other_children: FxHashMap<(u32, u32), u32>,
@@ -44,6 +46,8 @@ impl Tree {
     /// Each side is an event of a recording. With `by_thread`, a frame for the thread follows the process.
     pub fn build(sides: &[(&Recording, u32)], by_thread: bool) -> Self {
         let mut tree = Self::new();
+        tree.by_name_alone =
+            matches!(sides, [(a, _), (b, _)] if a.run.is_imported != b.run.is_imported).then(FxHashMap::default);
         for (side, &(recording, event)) in sides.iter().enumerate() {
             let mut walker = Walker::new(recording, by_thread);
             for ((node, stack), weight) in
@@ -82,6 +86,7 @@ impl Tree {
         let mut tree = Self {
             nodes: Vec::new(),
             labels: IndexSet::new(),
+            by_name_alone: None,
             first_children: vec![(0, 0)],
             other_children: FxHashMap::default(),
         };
@@ -105,7 +110,8 @@ impl Tree {
     }
 
     fn label_of(&mut self, name: &str, role: Role) -> u32 {
-        self.labels.insert_full(Label { name: name.to_owned(), role }).0 as u32
+        let label = self.labels.insert_full(Label { name: name.to_owned(), role }).0 as u32;
+        self.by_name_alone.as_mut().map_or(label, |labels| *labels.entry(name.to_owned()).or_insert(label))
     }
 
     fn child(&mut self, parent: usize, label: u32) -> usize {

@@ -1,6 +1,6 @@
 //! `memprof export`
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -39,7 +39,7 @@ pub struct Args {
     /// When that trace's first event happened, if its clock is unknown
     #[arg(long, value_name = "TIME", value_parser = Moment::parse, requires = "into", allow_hyphen_values = true)]
     trace_start: Option<Moment>,
-    /// The file to write; a trace named *.gz is compressed [default: standard output]
+    /// The file to write; one named *.gz is compressed [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -50,27 +50,30 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     ensure!(args.into.is_none() || args.format == Format::Chrome, "--into takes a Chrome trace. Use --format chrome");
+    ensure!(
+        args.event.is_none() || args.format != Format::Chrome,
+        "a Chrome trace has timelines, not events. Leave -e out"
+    );
+    args.source.check_output(None, args.output.as_deref())?;
     let (recording, output) = (args.source.load()?, args.output.as_deref());
+    let is_named_gz = output.and_then(Path::extension).is_some_and(|extension| extension == "gz");
     match args.format {
         Format::Folded => {
             let tree = Tree::build(&[(&recording, event(&recording, args.event.as_deref())?)], args.split.threads);
-            print::deliver(output, |out| folded::write(&tree, out))
+            deliver(output, is_named_gz, |out| folded::write(&tree, out))
         }
         Format::Pprof => {
             let first = event(&recording, args.event.as_deref())?;
             let others = (0..recording.events.len() as u32).filter(|&other| other != first && args.event.is_none());
-            gzipped(output, &pprof::encode(&recording, &[first].into_iter().chain(others).collect::<Vec<_>>()))
+            let events: Vec<_> = [first].into_iter().chain(others).collect();
+            deliver(output, true, |out| out.write_all(&pprof::encode(&recording, &events)))
         }
         Format::Chrome => {
             let trace = args
                 .into
                 .as_deref()
                 .map_or_else(|| chrome::alone(&recording), |into| merged(&recording, into, args.trace_start))?;
-            if output.and_then(Path::extension).is_some_and(|extension| extension == "gz") {
-                gzipped(output, trace.as_bytes())
-            } else {
-                print::text(output, &trace)
-            }
+            deliver(output, is_named_gz, |out| out.write_all(trace.as_bytes()))
         }
     }
 }
@@ -85,10 +88,13 @@ fn merged(recording: &Recording, into: &Path, start: Option<Moment>) -> Result<S
     merge().with_context(|| format!("cannot add to {}", into.display()))
 }
 
-fn gzipped(output: Option<&Path>, bytes: &[u8]) -> Result<()> {
+fn deliver(output: Option<&Path>, gzips: bool, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     print::deliver(output, |out| {
+        if !gzips {
+            return write(out);
+        }
         let mut encoder = GzEncoder::new(out, Compression::fast());
-        encoder.write_all(bytes)?;
+        write(&mut encoder)?;
         encoder.try_finish()
     })
 }

@@ -37,6 +37,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    args.source.check_output(Some(&args.base), args.output.as_deref())?;
     let (recording, base) = args.source.load_with(&args.base)?;
     let pair = match &args.ratio {
         Some((a, b)) => Some((event(&recording, Some(a))?, event(&recording, Some(b))?)),

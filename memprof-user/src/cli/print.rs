@@ -14,7 +14,7 @@ pub fn say(text: &str) {
 
 /// Writes a result to a file, or to standard output. A reader that has seen enough is no error.
 pub fn deliver(file: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    if let Some(path) = file.filter(|&path| path != Path::new("-")) {
+    if let Some(path) = file.filter(|&path| path != Path::new("-") && path != Path::new("/dev/stdout")) {
         let (destination, mut bytes) = (Destination::prepare(path)?, Vec::new());
         write(&mut bytes)?;
         return destination.write(ORDINARY, &bytes);

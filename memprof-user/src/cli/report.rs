@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::print::say;
 use super::record::DEFAULT_FILE;
@@ -12,6 +12,9 @@ use crate::model::Recording;
 use crate::render::{report, summary};
 use crate::store;
 use crate::sys::output::{Directory, ORDINARY, PRIVATE};
+
+/// Where the recording that a report held goes, when another takes its place.
+const PREVIOUS_FILE: &str = "previous.memprof";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,6 +37,10 @@ pub struct ReportArgs {
 
 pub fn run(args: &Args) -> Result<()> {
     let (recording, base) = args.source.load_with(&args.base)?;
+    ensure!(
+        !recording.run.is_filtered || summary::main_event(&recording).is_some(),
+        summary::why_no_samples(&recording)
+    );
     let events = recording.events.iter().filter_map(|event| recording.sampled_event(&event.name));
     let comparisons: Vec<_> = events.filter_map(|event| base.as_ref()?.try_compare(&recording, event)).collect();
     ensure!(
@@ -43,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
     let directory = args.report.prepare()?;
     // The report holds what it was drawn from, which must not take the place of something larger.
     let own = directory.entry(DEFAULT_FILE);
-    let keeps_recording = args.source.reads(&args.base, &own);
+    let keeps_recording = args.source.reads(&own);
     let paths = write(&directory, &recording, &comparisons, args.report.split.threads, keeps_recording)?;
     say(&format!("{}\n{paths}", summary::summary(&recording)));
     Ok(())
@@ -72,10 +79,14 @@ pub fn write(
     by_thread: bool,
     keeps_recording: bool,
 ) -> Result<String> {
-    let earlier =
-        store::read(&directory.entry(DEFAULT_FILE)).map(|earlier| report::graph_names(&earlier)).unwrap_or_default();
+    let earlier = store::read(&directory.entry(DEFAULT_FILE)).ok();
     // First, so that a failure to draw loses nothing.
     if !keeps_recording {
+        if earlier.as_ref().is_some_and(|earlier| earlier != recording) {
+            std::fs::rename(directory.entry(DEFAULT_FILE), directory.entry(PREVIOUS_FILE)).with_context(|| {
+                format!("cannot keep the recording in {}. Choose another place with -o", directory.path().display())
+            })?;
+        }
         directory.write(DEFAULT_FILE, PRIVATE, &store::encode(recording)?)?;
     }
     let files = report::files(recording, comparisons, by_thread)?;
@@ -83,9 +94,11 @@ pub fn write(
         directory.write(name, ORDINARY, contents.as_bytes())?;
     }
     // The graphs of an earlier run would pass for this one's.
-    for stale in earlier.iter().filter(|&stale| files.iter().all(|(name, _)| name != stale)) {
+    for stale in
+        earlier.iter().flat_map(report::graph_names).filter(|stale| files.iter().all(|(name, _)| name != stale))
+    {
         let _ = std::fs::remove_file(directory.entry(stale));
     }
-    let names = files.iter().map(|(name, _)| name.as_str()).chain([DEFAULT_FILE]);
+    let names = files.iter().map(|(name, _)| name.as_str()).chain((!keeps_recording).then_some(DEFAULT_FILE));
     Ok(names.map(|name| format!("  {}\n", directory.path().join(name).display())).collect())
 }

@@ -1,5 +1,6 @@
 //! The options that readers share.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -91,29 +92,37 @@ pub struct Base {
 
 impl SourceArgs {
     pub fn load(&self) -> Result<Recording> {
-        self.read(&self.sources, [self.filter.since, self.filter.until])
+        self.narrow(self.read(&self.sources)?, [self.filter.since, self.filter.until])
     }
 
     pub fn load_with(&self, base: &BaseArgs) -> Result<(Recording, Option<Base>)> {
-        let (mut recording, times) = (self.load()?, [base.base_since, base.base_until]);
+        let times = [base.base_since, base.base_until];
         if base.base.is_empty() && times.iter().all(Option::is_none) {
             ensure!(!base.normalize, "--normalize needs something to compare with. Add --base SOURCE");
-            return Ok((recording, None));
+            return Ok((self.load()?, None));
         }
-        let mut before =
-            self.read(if base.base.is_empty() { &self.sources } else { &base.base }, times).context("the base")?;
+        let whole = self.read(&self.sources)?;
+        let before = if base.base.is_empty() { Ok(whole.clone()) } else { self.read(&base.base) };
+        let mut recording = self.narrow(whole, [self.filter.since, self.filter.until])?;
+        let before = before.and_then(|before| self.narrow(before, times));
+        let mut before = before.and_then(|before| event(&before, None).map(|_| before)).context("the base")?;
         align_names(&mut recording, &mut before);
         Ok((recording, Some(Base { recording: before, is_normalised: base.normalize })))
     }
 
-    /// Whether this file is one of the sources, on either side.
-    pub fn reads(&self, base: &BaseArgs, file: &Path) -> bool {
-        let file = file.canonicalize().ok();
-        file.is_some()
-            && self.sources.iter().chain(&base.base).any(|source| file_of(source).canonicalize().ok() == file)
+    pub fn reads(&self, file: &Path) -> bool {
+        is_among(file, &self.sources)
     }
 
-    fn read(&self, sources: &[PathBuf], times: [Option<Moment>; 2]) -> Result<Recording> {
+    /// Refuses an output that would take the place of a source.
+    pub fn check_output(&self, base: Option<&BaseArgs>, output: Option<&Path>) -> Result<()> {
+        match output.filter(|file| self.reads(file) || base.is_some_and(|base| is_among(file, &base.base))) {
+            Some(file) => bail!("{} is a source, and would be lost. Choose another place with -o", file.display()),
+            None => Ok(()),
+        }
+    }
+
+    fn read(&self, sources: &[PathBuf]) -> Result<Recording> {
         let read = |source: &PathBuf| store::read(&file_of(source));
         let merged = model::merge(sources.iter().map(read).collect::<Result<_>>()?);
         let mut recording =
@@ -121,6 +130,10 @@ impl SourceArgs {
         if !self.symbols.is_empty() && symbols::name_from_directories(&mut recording, &self.symbols)? == 0 {
             say("memprof: --symbols named nothing new; `memprof info --json` lists the build ids to look for\n");
         }
+        Ok(recording)
+    }
+
+    fn narrow(&self, mut recording: Recording, times: [Option<Moment>; 2]) -> Result<Recording> {
         let FilterArgs { pids, names, cgroups, containers, focus, ignore, .. } = &self.filter;
         let [since_ns, until_ns] = self.stretch(&recording, times)?;
         let (pids, names, cgroups, containers) = (pids.clone(), names.clone(), cgroups.clone(), containers.clone());
@@ -144,8 +157,7 @@ impl SourceArgs {
         }
         ensure!(
             !run.is_imported || times.iter().all(Option::is_none),
-            "{} has no times in it. Leave --since and --until out",
-            run.target
+            "pprof and folded files have no times in them. Leave --since and --until out"
         );
         let [since, until] = times.map(|time| {
             time.map(|time| time.unix_ns(run).map(|unix_ns| unix_ns.saturating_sub(run.start_unix_ns))).transpose()
@@ -162,13 +174,24 @@ impl SourceArgs {
 }
 
 fn file_of(source: &Path) -> PathBuf {
-    if source.is_dir() { source.join(DEFAULT_FILE) } else { source.to_owned() }
+    match source {
+        _ if source == Path::new("-") => "/dev/stdin".into(),
+        _ if source.is_dir() => source.join(DEFAULT_FILE),
+        _ => source.to_owned(),
+    }
+}
+
+fn is_among(file: &Path, sources: &[PathBuf]) -> bool {
+    let identity =
+        |path: &Path| path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()));
+    identity(file).is_some_and(|file| sources.iter().any(|source| identity(&file_of(source)) == Some(file)))
 }
 
 impl Base {
     /// `None` if it has no such event. Folded stacks do not name theirs, so they stand for any.
     pub fn try_compare<'a>(&'a self, recording: &'a Recording, event: u32) -> Option<Comparison<'a>> {
-        let is_unnamed = |recording: &Recording| recording.run.is_imported && recording.events.len() == 1;
+        let is_unnamed =
+            |recording: &Recording| matches!(&recording.events[..], [only] if only.name == store::UNNAMED_EVENT);
         let any =
             || summary::main_event(&self.recording).filter(|_| is_unnamed(recording) || is_unnamed(&self.recording));
         let before = self.recording.event_index(&recording.events[event as usize].name).or_else(any)?;
@@ -184,15 +207,19 @@ impl Base {
 
 /// The event of this name, or without one the main event. It must have samples.
 pub fn event(recording: &Recording, name: Option<&str>) -> Result<u32> {
-    let Some(name) = name else {
+    // A filter must not change what is shown, only how much of it.
+    let filtered = Some(model::CPU).filter(|cpu| recording.run.is_filtered && recording.event_index(cpu).is_some());
+    let Some(name) = name.or(filtered) else {
         return summary::main_event(recording).ok_or_else(|| anyhow!(summary::why_no_samples(recording)));
     };
     let Some(index) = recording.event_index(name) else {
         let names: Vec<_> = recording.events.iter().map(|event| event.name.as_str()).collect();
-        bail!(
-            "the recording has no event `{name}`. It has {}; choose one, or record with `-e +{name}`",
-            names.join(", ")
-        );
+        let or_record = if recording.run.is_imported || name == "pages" {
+            String::new()
+        } else {
+            format!(", or record with `-e +{name}`")
+        };
+        bail!("the recording has no event `{name}`. It has {}; choose one{or_record}", names.join(", "));
     };
     ensure!(
         !recording.events[index as usize].never_ran(),

@@ -43,6 +43,11 @@ pub fn write(recording: &Recording, directory: &Directory) -> Result<String> {
             crate::render::text::printable(&process.name)
         );
     }
+    ensure!(!recording.run.is_imported, "pprof and folded files have no timelines. Give a recording");
+    ensure!(
+        !paths.is_empty() || !recording.run.is_filtered,
+        "no timeline passes the filters. `memprof info` shows what there is"
+    );
     ensure!(!paths.is_empty(), "no process lived long enough for a timeline. Record one that runs for longer");
     Ok(paths)
 }

@@ -11,8 +11,15 @@ pub fn merge(mut recordings: Vec<Recording>) -> Result<Recording, String> {
         return Ok(recordings.remove(0));
     }
     recordings.sort_by_key(|recording| recording.run.start_unix_ns);
-    let starts = || recordings.iter().map(|recording| recording.run.start_unix_ns).filter(|&start| start != 0);
-    let (first_ns, last_ns) = (starts().min().unwrap_or(0), starts().max().unwrap_or(0));
+    let in_all = |event: &super::Event| recordings.iter().all(|recording| recording.event_index(&event.name).is_some());
+    if !recordings.first().is_some_and(|first| first.events.iter().any(in_all)) {
+        return Err("they have no event in common".to_owned());
+    }
+    let first_ns =
+        recordings.iter().map(|recording| recording.run.start_unix_ns).find(|&start| start != 0).unwrap_or(0);
+    let starts =
+        recordings.iter().flat_map(|one| one.events.iter().map(|event| (event.name.clone(), one.run.start_unix_ns)));
+    let (last_start_ns, count): (HashMap<_, _>, _) = (starts.collect(), recordings.len());
     let mut highest = HashMap::<String, (u64, usize)>::new();
     for (index, recording) in recordings.iter().enumerate() {
         for (event, number) in
@@ -26,16 +33,19 @@ pub fn merge(mut recordings: Vec<Recording>) -> Result<Recording, String> {
     let (mut builder, mut all) = (Builder::default(), Recording::default());
     for (index, recording) in recordings.into_iter().enumerate() {
         let offset_ns = recording.run.start_unix_ns.saturating_sub(first_ns);
-        let runs_to_end = recording.run.start_unix_ns.saturating_add(recording.run.duration_ns) >= last_ns;
+        let end_ns = recording.run.start_unix_ns.saturating_add(recording.run.duration_ns);
         let keeps = |event: &super::Event| match event.level() {
             Some((_, true)) => highest[&event.name].1 == index,
-            Some((_, false)) => runs_to_end,
+            Some((_, false)) => end_ns >= last_start_ns[&event.name],
             None => true,
         };
         let kept: Vec<_> = recording.events.iter().map(keeps).collect();
         append(&mut all, &mut builder, recording, offset_ns, &kept)?;
     }
     all.run.start_unix_ns = first_ns;
+    all.notes.push(format!(
+        "merged from {count} sources: the length includes any gaps, and the machine and rate are the first one's"
+    ));
     let all = builder.finish(all);
     all.validate().map_err(|invalid| invalid.to_string()).map(|()| all)
 }

@@ -129,6 +129,7 @@ pub fn why_no_samples(recording: &Recording) -> String {
     let period_ns = 1_000_000_000 / recording.run.frequency_hz.max(1);
     match recording.run.scheduling.filter(|_| recording.event_index(model::CPU).is_some()) {
         _ if recording.run.is_filtered => "no samples pass the filters. `memprof info` shows what there is".to_owned(),
+        _ if recording.run.is_imported => "no samples: every value in it is 0. Give a file that has some".to_owned(),
         Some(times) if times.ran_ns < 4 * period_ns => format!(
             "no CPU samples: the target ran for {}, and one is taken every {}. Give it more work, or raise -F",
             duration(times.ran_ns),

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use crate::model::{Event, Frame, Function, Kind, Location, Recording, Run, Sample, Stack, Task, Unit};
 
 /// The file does not say what its values are.
-const EVENT: &str = "samples";
+pub const UNNAMED_EVENT: &str = "samples";
 
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..)
@@ -36,7 +36,7 @@ fn convert(text: &str) -> Result<Recording> {
     let run = Run { is_imported: true, ..Run::default() };
     let mut recording = Recording {
         run,
-        events: vec![Event::new(EVENT, Unit::Events)],
+        events: vec![Event::new(UNNAMED_EVENT, Unit::Events)],
         tasks: vec![Task::default()],
         ..Recording::default()
     };
@@ -63,8 +63,8 @@ fn convert(text: &str) -> Result<Recording> {
             })
         };
         let (mut start, mut end) = (0, 0);
-        for next in memchr::memchr_iter(b';', stack.as_bytes()).chain([stack.len()]) {
-            if end > 0 && !stack[end..next].ends_with("_[i]") {
+        for (index, next) in memchr::memchr_iter(b';', stack.as_bytes()).chain([stack.len()]).enumerate() {
+            if index > 0 && !stack[end..next].ends_with("_[i]") {
                 ids.push(location_of(&stack[start..end]));
                 start = end + 1;
             }

@@ -9,6 +9,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+pub use folded::UNNAMED_EVENT;
 pub use native::encode;
 
 use crate::model::Recording;
@@ -16,7 +17,7 @@ use crate::model::Recording;
 /// The most that any input may hold, once it is decompressed.
 const MAX_BYTES: u64 = 1 << 30;
 
-/// A file's bytes, without gzip around them. `-` is standard input.
+/// A file's bytes, without gzip around them.
 pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
     let within_limit = |input: &mut dyn Read, expected: u64| -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(expected.min(MAX_BYTES) as usize + 1);
@@ -24,10 +25,9 @@ pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
         ensure!(bytes.len() as u64 <= MAX_BYTES, "it holds more than 1 GiB");
         Ok(bytes)
     };
-    let mut file =
-        File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path }).map_err(|error| {
-            anyhow!("cannot open {}: {error}. Check its name, and that you may read it", path.display())
-        })?;
+    let mut file = File::open(path).map_err(|error| {
+        anyhow!("cannot open {}: {error}. Check its name, and that you may read it", path.display())
+    })?;
     let size = file.metadata().map_or(0, |metadata| metadata.len());
     let bytes = within_limit(&mut file, size).and_then(|bytes| match bytes[..] {
         [0x1f, 0x8b, ..] => within_limit(&mut flate2::read::MultiGzDecoder::new(&*bytes), size)
