@@ -235,8 +235,10 @@ impl TypedTask {
     #[inline(always)]
     pub fn has_on_its_stack(self, address: u64) -> bool {
         let bottom: u64 = self.field(setting!(layout.task_stack));
+        // Hidden from the compiler, which would subtract from the address: Linux 6.1 allows no arithmetic on a context.
+        let surely_below = load(&(bottom + SMALLEST_KERNEL_STACK));
         // The user registers are kept at the top.
-        address.wrapping_sub(bottom) < SMALLEST_KERNEL_STACK || (address >= bottom && address < self.user_registers())
+        address >= bottom && (address < surely_below || address < self.user_registers())
     }
 
     /// The address of the registers with which the task entered the kernel.
