@@ -12,7 +12,7 @@ fn processes_that_live_5_ms_have_whole_stacks_and_their_full_share() {
     assert_eq!(sandbox.processes("lifecycle").len(), 201);
     // In exec and in exit there is only the kernel's stack.
     cpu.assert_all("[exec]", "lifecycle;[exec];...;bprm_execve*");
-    cpu.assert_all("[exit]", "lifecycle;[exit];...;do_exit_[k]");
+    cpu.assert_all("[exit]", "lifecycle;[exit];...;do_group_exit_[k]");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -20,6 +21,8 @@ INLINE char *filled(size_t bytes, int advice) {
 }
 
 static FRAME void keeps(size_t mib) {
+    /* Or khugepaged may merge some of it, which then has no owner. */
+    CHECK(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
     for (size_t i = 0; i < mib * 64; i++) sink = memset(malloc(16 << 10), 1, 16 << 10);
 }
 

@@ -18,11 +18,16 @@ static FRAME void *outlives_leader(void *unused) {
     return unused;
 }
 
+/* Where the accessed bit is left to software, BPF cannot read a page that a child has not touched. */
+static void touch_outer_frames(void) {
+    for (const volatile char *at = __builtin_frame_address(0); (size_t)at < (size_t)environ; at += 64) (void)*at;
+}
+
 static pid_t in_child(void (*work)(void), char **command) {
     pid_t child = fork();
     CHECK(child >= 0);
     if (child == 0) {
-        if (work) work();
+        if (work) touch_outer_frames(), work();
         if (command) execvp(command[0], command);
         _exit(0);
     }

@@ -22,8 +22,8 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
         cmd!(shell, "cargo install inferno@0.12.8 --locked --root {peers}").run()?;
     }
     let built = build::product_and_tests(shell, None)?;
-    let mut bench = test::suite_command(&built, "bench")?;
-    bench.args(&args.names);
+    let mut bench = test::suite_environment(&built)?;
+    bench.arg(built.executable("bench")?).args(&args.names);
 
     let sysctl =
         |arguments: &[&str]| tools::succeed(tools::env_as_root().args(["/sbin/sysctl", "-qw"]).args(arguments));

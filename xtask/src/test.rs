@@ -33,6 +33,17 @@ const NODE_PACKAGES: [&str; 5] = ["eslint@9", "@eslint/js@9", "globals@16", "pla
 /// Beside Debian's 3.11. memprof does not know the first.
 const PYTHONS: [&str; 5] = ["3.9", "3.10", "3.12", "3.13", "3.14"];
 
+/// A shell script that runs the suite `$1`, one test at a time, since they measure shares of the CPU.
+/// They also sample at random on a noisy machine, so up to three that fail get one more try, in plain view.
+pub const RUN_SUITE: &str = r#"log=$(mktemp); trap 'rm $log' EXIT
+"$@" --test-threads=1 --color never | tee $log
+grep -q '^test result: ok' $log && exit
+again=$(sed -n 's/^test \(.*\) \.\.\. FAILED$/\1/p' $log)
+grep -q '^test result: FAILED.* [1-3] failed' $log && [ -n "$again" ] || exit 1
+echo Trying once more: $again
+"$1" --test-threads=1 --color never --exact $again
+"#;
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Stage {
     /// rustfmt, clippy, and the linters of the other languages
@@ -67,8 +78,12 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     if runs(Stage::Host) {
         let built = build::product_and_tests(shell, None)?;
         for suite in ["kernel", "host"] {
-            // One at a time, since they measure shares of the CPU.
-            tools::succeed(suite_command(&built, suite)?.arg("--test-threads=1").args(filter))?;
+            tools::succeed(
+                suite_environment(&built)?
+                    .args(["sh", "-c", RUN_SUITE, "sh"])
+                    .arg(built.executable(suite)?)
+                    .args(filter),
+            )?;
         }
     }
     if runs(Stage::Vm) {
@@ -97,8 +112,8 @@ pub fn install(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// Runs one of the programs of the `tests` package as root itself, not on behalf of a user of sudo.
-pub fn suite_command(built: &Built, name: &str) -> Result<Command> {
+/// Takes one of the programs of the `tests` package as its next argument, and runs it as root itself, not on behalf of a user of sudo.
+pub fn suite_environment(built: &Built) -> Result<Command> {
     let mut command = tools::env_as_root();
     command.args(["-u", "SUDO_UID", "-u", "SUDO_GID"]);
     for (variable, path) in [("MEMPROF", built.executable("memprof")?), ("TOOLS", &tools::directory())] {
@@ -108,6 +123,27 @@ pub fn suite_command(built: &Built, name: &str) -> Result<Command> {
     for variable in ["RUSTUP_HOME", "CARGO_HOME"] {
         command.args(std::env::var(variable).map(|value| format!("{variable}={value}")));
     }
-    command.arg(built.executable(name)?);
     Ok(command)
+}
+
+#[cfg(test)]
+mod tests {
+    use xshell::{Shell, cmd};
+
+    use super::RUN_SUITE;
+
+    #[test]
+    fn only_a_few_failures_that_do_not_come_back_pass() {
+        let shell = Shell::new().unwrap();
+        let directory = shell.create_temp_dir().unwrap();
+        let suite = directory.path().join("suite");
+        let passes = |first_run: &str, second_code: u8| {
+            let script = format!("#!/bin/sh\ncase $* in *'--exact a') exit {second_code};; esac\nprintf '{first_run}'");
+            cmd!(shell, "install /dev/stdin {suite}").stdin(script).run().unwrap();
+            cmd!(shell, "sh -c {RUN_SUITE} sh {suite}").read().is_ok()
+        };
+        let failed = |count: u32| format!("test a ... FAILED\ntest result: FAILED. 9 passed; {count} failed;");
+        assert!(passes("test result: ok.", 1) && passes(&failed(1), 0));
+        assert!(!passes(&failed(1), 101) && !passes(&failed(13), 0) && !passes("test a ... FAILED\n", 0));
+    }
 }

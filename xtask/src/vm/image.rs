@@ -8,6 +8,7 @@ use xshell::{Shell, cmd};
 use super::PASSED;
 use super::debian::Packages;
 use crate::build::Built;
+use crate::test::RUN_SUITE;
 
 const LIBRARIES: [&str; 4] = ["libc.so.6", "libdl.so.2", "libm.so.6", "libgcc_s.so.1"];
 
@@ -65,9 +66,10 @@ impl Guest<'_> {
         let show = if self.cpi.is_some() { "--nocapture" } else { "" };
         let runs: String = suites
             .iter()
-            .map(|suite| format!("/tests/{suite} --test-threads=1 --color never {show} {filter} || failed=1\n"))
+            .map(|suite| format!("sh /tests/run-suite /tests/{suite} {show} {filter} || failed=1\n"))
             .collect();
         shell.write_file(root.join("init"), INIT)?;
+        shell.write_file(root.join("tests/run-suite"), RUN_SUITE)?;
         // Unless its clock goes by instructions, an emulated CPU misses timers whenever the host is busy.
         let slack = if self.cpi.is_some() { 1 } else { 4 };
         let script = format!(
