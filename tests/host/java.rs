@@ -79,7 +79,7 @@ fn attaching_a_hundred_times_harms_no_jvm_and_leaves_nothing() {
                  # It is stopped only once it has been sampled, so that there is something to ask it about.
                  kill -CONT $stopped; rm -f log
                  MEMPROF_LOG=memprof=info memprof record -e cpu -F 999 -p $plain,$reduced,$stopped,$closed 2> log &
-                 until grep -qs sampling log; do sleep 0.01; done
+                 until grep -qs sampling log; do kill -0 $!; sleep 0.01; done
                  sleep 0.05; kill -STOP $stopped; sleep 0.01; kill $!; wait $!; cat log >&2
              done
              [ \"$(ls -A /tmp)\" = \"$before\" ]

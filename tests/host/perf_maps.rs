@@ -26,8 +26,9 @@ fn a_running_node_without_its_flags_is_told_them() {
 
 #[test]
 fn a_reused_address_has_the_name_of_its_moment_through_a_container() {
-    let sandbox = Sandbox::default();
-    let cpu = sandbox.record("-- unshare -mpf sh -c 'mount -t tmpfs none /tmp; exec own-jit'");
+    let sandbox = Sandbox::outside_tmp();
+    sandbox.run("cp $W/own-jit .");
+    let cpu = sandbox.record("-- unshare -mpf sh -c 'mount -t tmpfs none /tmp; exec ./own-jit'");
     // A map has no times, so the change is placed only to within one reading of it.
     cpu.assert_share("tenant 1_[j]", 0.5, 0.07);
     cpu.assert_share("tenant 2_[j]", 0.5, 0.07);
@@ -39,8 +40,10 @@ fn a_map_that_is_another_users_or_a_link_is_not_read() {
         "touch /tmp/perf-1.map; chown 65534 /tmp/perf-1.map",
         "touch /tmp/elsewhere; ln -s /tmp/elsewhere /tmp/perf-1.map",
     ] {
-        let cpu = Sandbox::default()
-            .record(&format!("-- unshare -mpf sh -c 'mount -t tmpfs -o mode=755 none /tmp; {plant}; exec own-jit'"));
+        let sandbox = Sandbox::outside_tmp();
+        sandbox.run("cp $W/own-jit .");
+        let cpu = sandbox
+            .record(&format!("-- unshare -mpf sh -c 'mount -t tmpfs -o mode=755 none /tmp; {plant}; exec ./own-jit'"));
         cpu.assert_share("[anonymous code]_[j]", 1.0, 0.07);
     }
 }

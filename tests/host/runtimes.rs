@@ -3,8 +3,9 @@ use memprof_tests::{Background, Folded, Output, Sandbox};
 /// Starts a command as another user, in PID and mount namespaces of its own, with a `/tmp` of its own.
 /// It sees the sandbox's files in its working directory, and the tools under `/tmp/tools`.
 pub fn start_contained(sandbox: &Sandbox, command: &str) -> Background {
-    let script = "cp $W/as-nobody .; mount -t tmpfs none /tmp; mkdir /tmp/work /tmp/tools; cp -r ./* /tmp/work
-                  mount --bind $TOOLS /tmp/tools; cd /tmp/work";
+    let script =
+        "cp $W/as-nobody .; exec 3< $TOOLS; mount -t tmpfs none /tmp; mkdir /tmp/work /tmp/tools; cp -r ./* /tmp/work
+                  mount --no-canonicalize --bind /proc/self/fd/3 /tmp/tools; exec 3<&-; cd /tmp/work";
     sandbox.write("contain", format!("{script}\nexec ./as-nobody '' {command}"));
     sandbox.start_ready("exec unshare -mpf --mount-proc sh -e contain")
 }
@@ -35,7 +36,9 @@ pub fn hottest_line(sandbox: &Sandbox, function: &str, source: &str) -> String {
 /// Runs a script with an empty `/tmp`, and checks that it is empty again afterwards.
 #[track_caller]
 pub fn leaving_nothing(sandbox: &Sandbox, script: &str) -> Output {
-    sandbox.write("script", format!("mount -t tmpfs none /tmp\n{script}\nls -A /tmp > left"));
+    // The checkout may be under `/tmp` itself.
+    let own_copies = "mkdir -p bin; cp -r $MEMPROF $W/* $SOURCES/* bin; W=$PWD/bin; SOURCES=$W; PATH=$W:$PATH";
+    sandbox.write("script", format!("{own_copies}; mount -t tmpfs none /tmp\n{script}\nls -A /tmp > left"));
     let output = sandbox.run("unshare -mpf --mount-proc sh -e script");
     assert_eq!(sandbox.read("left"), "");
     output
