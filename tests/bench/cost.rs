@@ -39,7 +39,8 @@ pub fn attach() {
             std::thread::sleep(Duration::from_millis(500));
             let (_, script, data) = PROFILERS[profiler];
             sandbox.write("profiler", script);
-            let cost = Cost::from(&sandbox.run(&format!("lifecycle repeat 1 sh -e profiler {}", workload.pid())));
+            let output = sandbox.run(&format!("lifecycle repeat 1 sh -e profiler {}", workload.pid()));
+            let cost = Cost::from(&output);
             // memprof's two processes are at their peaks together.
             let own = (profiler == 0).then(|| {
                 sandbox.json("memprof info memprof-report --json")["run"]["cost"]["peak_rss_bytes"].as_f64().unwrap()
@@ -48,7 +49,7 @@ pub fn attach() {
             [
                 cost.cpu_seconds,
                 cost.peak_megabytes.max(own.unwrap_or(0.0)),
-                sandbox.path(data).metadata().unwrap().len() as f64 / 1e6,
+                sandbox.path(data).metadata().unwrap_or_else(|_| panic!("no {data}: {output:?}")).len() as f64 / 1e6,
             ]
         });
         let column =
