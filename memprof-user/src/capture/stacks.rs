@@ -83,34 +83,21 @@ pub struct Stacks {
 
 impl Stacks {
     pub fn new(namer: Namer<Batch>, runtimes: Runtimes) -> Self {
-        let (
-            unwinder,
-            walked,
-            locations,
-            in_files,
-            in_kernel,
-            by_location,
-            by_ticket,
-            holding,
-            waiting,
-            frames,
-            scratch,
-        ) = Default::default();
         Self {
             runtimes,
             gaps: Vec::new(),
-            unwinder,
+            unwinder: Default::default(),
             namer,
-            walked,
-            locations,
-            in_files,
-            in_kernel,
-            by_location,
-            by_ticket,
-            holding,
-            waiting,
-            frames,
-            scratch,
+            walked: Default::default(),
+            locations: Default::default(),
+            in_files: Default::default(),
+            in_kernel: Default::default(),
+            by_location: Default::default(),
+            by_ticket: Default::default(),
+            holding: Default::default(),
+            waiting: Default::default(),
+            frames: Default::default(),
+            scratch: Default::default(),
         }
     }
 
