@@ -128,6 +128,7 @@ fn no_reader_destroys_a_recording() {
     }
     sandbox.run("memprof report - --until 0.1s -o out < out/recording.memprof; cmp copy out/recording.memprof");
     sandbox.run("memprof report stacks -o out; memprof report stacks -o out; cmp copy out/previous.memprof");
+    sandbox.run("echo x > out/recording.memprof; memprof report stacks -o out; grep -qx x out/previous.memprof");
     sandbox.run("echo kept > log; memprof export stacks --format folded -o /dev/stdout >> log");
     assert_eq!(sandbox.read("log"), "kept\na 3\n");
 }

@@ -82,7 +82,8 @@ pub fn write(
     let earlier = store::read(&directory.entry(DEFAULT_FILE)).ok();
     // First, so that a failure to draw loses nothing.
     if !keeps_recording {
-        if earlier.as_ref().is_some_and(|earlier| earlier != recording) {
+        // One that cannot be read here may be a newer memprof's.
+        if directory.entry(DEFAULT_FILE).is_file() && earlier.as_ref() != Some(recording) {
             std::fs::rename(directory.entry(DEFAULT_FILE), directory.entry(PREVIOUS_FILE)).with_context(|| {
                 format!("cannot keep the recording in {}. Choose another place with -o", directory.path().display())
             })?;
