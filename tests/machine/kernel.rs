@@ -81,7 +81,9 @@ fn the_whole_machine_includes_kernel_threads_and_every_page() {
     sandbox.run("for i in $(seq 30); do unshare -n true; done");
     memprof.signal("INT");
     memprof.wait().succeeded();
-    assert_close(sandbox.processes("pages")[0]["totals"]["page-alloc"].as_f64().unwrap(), counted, 0.02);
+    // The kernel's count is of everybody, memprof and the shells included.
+    let share = sandbox.processes("pages")[0]["totals"]["page-alloc"].as_f64().unwrap() / counted;
+    assert!((0.94..=1.0).contains(&share), "{share}");
     let workers = sandbox.folded("").with("kworker*");
     workers.assert_all("worker_thread_[k]", "kthread_[k];worker_thread_[k]");
     workers.assert_whole(1.0);

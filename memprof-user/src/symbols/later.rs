@@ -23,7 +23,7 @@ pub fn name_from_directories(recording: &mut Recording, directories: &[PathBuf])
     for directory in directories {
         ensure!(
             directory.exists(),
-            "--symbols {}: no such directory. SourceLine one that holds the unstripped files",
+            "--symbols {}: no such directory. Name one that holds the unstripped files",
             directory.display()
         );
         for (path, build_id) in files_with_build_ids(directory) {

@@ -109,4 +109,8 @@ impl Unwinder {
     pub fn forget(&mut self, binary: &Binary) {
         self.sites.forget(binary);
     }
+
+    pub fn tidy(&mut self) {
+        self.sites.tidy();
+    }
 }

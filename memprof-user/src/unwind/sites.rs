@@ -7,7 +7,7 @@ use gimli::UnwindContext;
 use rustc_hash::FxHashMap;
 
 use super::arch;
-use super::rule::{Restore, Rule};
+use super::rule::{Cfa, Restore, Rule};
 use super::table::{Broken, Covered, Table};
 use crate::process::{Binary, GoTable};
 
@@ -75,6 +75,12 @@ impl Sites {
         self.table_bytes -= self.tables.remove(&binary.id).flatten().map_or(0, |table| table.loaded_bytes());
     }
 
+    /// Drops the sites of the binaries that have been forgotten.
+    pub fn tidy(&mut self) {
+        self.sites.retain(|(binary, _), _| self.tables.contains_key(binary) || self.go_tables.contains_key(binary));
+        self.rules.retain(|rule| Rc::strong_count(rule) > 1);
+    }
+
     fn work_out(&mut self, binary: &Binary, file_offset: u64) -> Site {
         let Some((elf, address)) = binary.elf.as_ref().and_then(|elf| Some((elf, elf.address_of(file_offset)?))) else {
             return Site { step: Step::NoData, is_entry: false, function: None };
@@ -87,7 +93,11 @@ impl Sites {
         let entry_code = elf.entry..elf.entry.saturating_add(ENTRY_CODE_BYTES);
         let is_entry =
             addresses.as_ref().map_or(entry_code.contains(&address), |function| function.contains(&elf.entry));
-        let step = match covered.and_then(|covered| covered.map(|covered| covered.rule).transpose()) {
+        let is_first = arch::LINK.is_some() && addresses.as_ref().is_some_and(|function| function.start == address);
+        // glibc's resolver for arm64 tells only at its second instruction what was pushed before its first.
+        let early = is_first.then(|| self.look_up(binary, address.wrapping_add(4)).ok().flatten()?.rule.ok()).flatten();
+        let early = early.filter(|rule| rule.restore_of(arch::SP).is_some() && rule.cfa == Cfa::Offset(arch::SP as u8, 0));
+        let step = match covered.and_then(|covered| covered.map(|covered| early.map_or(covered.rule, Ok)).transpose()) {
             Err(Broken) => Step::Broken,
             Ok(Some(rule)) if rule.return_address() == Some(&Restore::Undefined) => Step::Outermost,
             // On arm64, what unwind data the signal trampoline has does not restore the interrupted registers.
