@@ -25,6 +25,8 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("holding", "holding", "-fno-builtin"),
     ("heap-calls", "heap_calls", "-fno-builtin"),
     ("waiting", "waiting", ""),
+    ("job", "job", "-fno-builtin"),
+    ("job-refactored", "job", "-fno-builtin -DREFACTORED"),
     ("as-nobody", "as_nobody", ""),
 ];
 

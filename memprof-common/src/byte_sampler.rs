@@ -10,7 +10,6 @@ use bytemuck::{Pod, Zeroable};
 const SAMPLES_PER_DOUBLING: u32 = 64;
 /// It halves again after a period with fewer than this many.
 const QUIET_SAMPLES: u32 = 24;
-const PERIOD_NS: u64 = 100_000_000;
 const MAX_DOUBLINGS: u32 = 12;
 /// While the interval is widened, the clock is read once in this many events.
 const EVENTS_PER_CLOCK_READ: u32 = 32;
@@ -22,7 +21,7 @@ pub trait Dice {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct ByteSampler {
     /// Bytes until the next point.
     to_point: u64,
@@ -39,18 +38,19 @@ pub struct ByteSampler {
 
 impl ByteSampler {
     /// Passes `bytes`, and returns how many bytes their stack stands for: 0 if it is not sampled.
+    /// The interval widens to keep to a few dozen samples in each `period_ns`, unless that is 0.
     #[inline(always)]
-    pub fn pass(&mut self, bytes: u64, interval: u64, widens: bool, dice: &mut impl Dice) -> u64 {
+    pub fn pass(&mut self, bytes: u64, interval: u64, period_ns: u64, dice: &mut impl Dice) -> u64 {
         if self.doublings != 0 {
             self.events = self.events.wrapping_add(1);
             if self.events.is_multiple_of(EVENTS_PER_CLOCK_READ) {
-                self.end_period(dice.now_ns());
+                self.end_period(dice.now_ns(), period_ns);
             }
         }
         let interval = interval << (self.doublings & 15);
         let value = if bytes >= interval { bytes } else { self.cross_points(bytes, interval, dice) };
-        if value != 0 && widens {
-            self.end_period(dice.now_ns());
+        if value != 0 && period_ns != 0 {
+            self.end_period(dice.now_ns(), period_ns);
             self.samples += 1;
             if self.samples.is_multiple_of(SAMPLES_PER_DOUBLING) && self.doublings < MAX_DOUBLINGS {
                 self.doublings += 1;
@@ -80,8 +80,8 @@ impl ByteSampler {
     }
 
     #[inline(always)]
-    fn end_period(&mut self, now_ns: u64) {
-        let periods = now_ns.wrapping_sub(self.period_start_ns) / PERIOD_NS;
+    fn end_period(&mut self, now_ns: u64, period_ns: u64) {
+        let periods = now_ns.wrapping_sub(self.period_start_ns) / period_ns.max(1);
         if periods == 0 {
             return;
         }
@@ -127,7 +127,7 @@ mod tests {
         fn the_total_is_within_one_interval(state: u64, orders in prop::collection::vec(0..10u32, 0..2000)) {
             let (mut sampler, mut dice) = (ByteSampler::zeroed(), Fake { state, now_ns: 0 });
             let exact: u64 = orders.iter().map(|order| PAGE << order).sum();
-            let sampled: u64 = orders.iter().map(|order| sampler.pass(PAGE << order, INTERVAL, false, &mut dice)).sum();
+            let sampled: u64 = orders.iter().map(|order| sampler.pass(PAGE << order, INTERVAL, 0, &mut dice)).sum();
             prop_assert!(exact.abs_diff(sampled) <= INTERVAL);
         }
     }
@@ -137,7 +137,7 @@ mod tests {
         let (mut sampler, mut dice) = (ByteSampler::zeroed(), Fake { state: 7, now_ns: 0 });
         let mut values = [0, 0];
         for page in 0..2_000_000 {
-            values[usize::from(page % 64 < 16)] += sampler.pass(PAGE, INTERVAL, false, &mut dice);
+            values[usize::from(page % 64 < 16)] += sampler.pass(PAGE, INTERVAL, 0, &mut dice);
         }
         let share = values[1] as f64 / (values[0] + values[1]) as f64;
         assert!((share - 0.25).abs() < 0.01, "{share}");
@@ -149,7 +149,7 @@ mod tests {
         let mut run = |pages: u64, ns_per_page: u64| -> Vec<u64> {
             let pass = |_| {
                 dice.now_ns += ns_per_page;
-                sampler.pass(PAGE, INTERVAL, true, &mut dice)
+                sampler.pass(PAGE, INTERVAL, 100_000_000, &mut dice)
             };
             (0..pages).map(pass).filter(|&value| value != 0).collect()
         };

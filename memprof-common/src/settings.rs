@@ -23,6 +23,14 @@ pub mod user_stack {
     pub const FRAME_POINTERS: u32 = 2;
 }
 
+/// How the interval between the stacks of pages widens when they come too fast.
+pub mod widening {
+    pub const NEVER: u32 = 0;
+    pub const BY_CPU: u32 = 1;
+    /// Far sooner, but for each place in each program alone, so that churn hides no slow leak.
+    pub const BY_SITE: u32 = 2;
+}
+
 /// The event that a sample belongs to.
 pub mod slot {
     pub const CPU: u32 = 0;
@@ -46,8 +54,7 @@ pub struct Settings {
     pub page_size: u64,
     /// A ring that holds this many bytes wakes user space.
     pub wake_bytes: u64,
-    /// Whether the page interval widens when stacks come too fast.
-    pub page_interval_widens: u32,
+    pub page_widening: u32,
     pub scope: u32,
     /// The thread that launches the command, in memprof's PID namespace.
     pub launcher_tid: u32,

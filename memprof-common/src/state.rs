@@ -31,7 +31,11 @@ pub mod signal {
     pub const GENERATION: u32 = 0;
     /// When a thread last blocked without its stack being taken.
     pub const BLOCK_SKIPPED_NS: u32 = 1;
-    pub const COUNT: u32 = 2;
+    /// How often the rate of every event is halved.
+    pub const HALVINGS: u32 = 2;
+    /// Changes when user space is about to forget Python's functions, so that they are sent again.
+    pub const SCRIPT_EPOCH: u32 = 3;
+    pub const COUNT: u32 = 4;
 }
 
 /// A block this long always counts in full: user space fetches its stack if the switch did not take it.

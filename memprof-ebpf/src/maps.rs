@@ -5,7 +5,7 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf};
 use memprof_common::{Block, Count, Loss, Notice, Process, Runtime, signal, slot};
 
 use crate::kernel::{add, now_ns, setting};
@@ -54,6 +54,13 @@ impl<K, V> Entry<K, V> for HashMap<K, V> {
     }
 }
 
+impl<K, V> Entry<K, V> for LruHashMap<K, V> {
+    #[inline(always)]
+    fn pointer(&self, key: K) -> Option<*mut V> {
+        self.get_ptr_mut(key)
+    }
+}
+
 impl<V> Entry<u32, V> for Array<V> {
     #[inline(always)]
     fn pointer(&self, index: u32) -> Option<*mut V> {
@@ -66,6 +73,11 @@ impl<V> Entry<u32, V> for PerCpuArray<V> {
     fn pointer(&self, index: u32) -> Option<*mut V> {
         self.get_ptr_mut(index)
     }
+}
+
+#[inline(always)]
+pub fn read_signal(index: u32) -> u64 {
+    SIGNALS.entry(index).map_or(0, |value| *value)
 }
 
 #[inline(never)]

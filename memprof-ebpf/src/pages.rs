@@ -2,24 +2,32 @@
 //! reports when a sampled page is freed, by whomever.
 
 use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::{map, raw_tracepoint};
-use aya_ebpf::maps::{Array, PerCpuArray};
+use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
-use memprof_common::{ByteSampler, Process, kind, slot};
+use memprof_common::{ByteSampler, Process, kind, signal, slot, widening};
 
 use crate::filter;
 use crate::kernel::{KernelDice, Task, TypedTask, add, load, now_ns, setting};
-use crate::maps::{Entry, notify};
+use crate::maps::{Entry, notify, read_signal};
 use crate::stack::{Program, Scratch};
 
 const MIGRATE_MOVABLE: u64 = 1;
 /// Of a larger block, only this many words' worth of pages is followed.
 const MAX_WORDS: u64 = 33;
+/// A busy CPU, or a busy site, settles at a few dozen stacks in this time.
+const CPU_PERIOD_NS: u64 = 100_000_000;
+const SITE_PERIOD_NS: u64 = 300_000_000_000;
 
 /// One sampler for allocations and one for frees. All processes share them, so that one which
 /// allocates less than an interval in its whole life still has its fair chance.
 #[map]
 static PAGE_SAMPLERS: PerCpuArray<ByteSampler> = PerCpuArray::with_max_entries(2, 0);
+
+/// By site, the samplers that pick among what those have picked.
+#[map]
+static SITE_SAMPLERS: LruHashMap<u64, ByteSampler> = LruHashMap::with_max_entries(1, 0);
 
 /// One bit for each page of the machine, set while the page belongs to a sampled block. User space knows whose it is.
 #[map]
@@ -142,9 +150,30 @@ fn count(
     let direction = slot - slot::PAGE_ALLOC;
     let bytes = setting!(page_size) << (ctx.arg::<u64>(1) & 31);
     add(&mut process.page_bytes[direction as usize], bytes);
-    let widens = setting!(page_interval_widens) != 0;
-    match PAGE_SAMPLERS.entry(direction)?.pass(bytes, setting!(page_interval), widens, &mut KernelDice) {
-        0 => None,
-        value => Some((process, Scratch::claim(program, slot, value, now_ns())?)),
+    let period_ns = if setting!(page_widening) == widening::BY_CPU { CPU_PERIOD_NS } else { 0 };
+    let value = PAGE_SAMPLERS.entry(direction)?.pass(bytes, setting!(page_interval), period_ns, &mut KernelDice);
+    if value == 0 {
+        return None;
     }
+    let scratch = Scratch::claim(program, slot, value, now_ns())?;
+    if setting!(page_widening) == widening::BY_SITE {
+        scratch.sample.value = pass_site(scratch.site(process), value);
+        if load(&scratch.sample.value) == 0 {
+            scratch.release();
+            return None;
+        }
+    }
+    Some((process, scratch))
+}
+
+/// Global, so that the verifier follows its branches only once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn pass_site(site: u64, bytes: u64) -> u64 {
+    if SITE_SAMPLERS.entry(site).is_none() {
+        let _ = SITE_SAMPLERS.insert(site, ByteSampler::default(), BPF_NOEXIST.into());
+    }
+    let Some(sampler) = SITE_SAMPLERS.entry(site) else { return bytes };
+    let halvings = read_signal(signal::HALVINGS) & 15;
+    sampler.pass(bytes, setting!(page_interval) << halvings, SITE_PERIOD_NS << halvings, &mut KernelDice)
 }

@@ -6,16 +6,16 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{map, perf_event};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::PerfEventContext;
-use memprof_common::slot;
+use memprof_common::{signal, slot};
 
 use crate::filter;
 use crate::kernel::{now_ns, setting};
-use crate::maps::Entry;
+use crate::maps::{Entry, read_signal};
 use crate::stack::{Program, Scratch};
 
-/// Each counter's value at its previous overflow on this CPU.
+/// Each counter's value at its previous sample on this CPU, and its overflows so far.
 #[map]
-static LAST_COUNT: PerCpuArray<u64> = PerCpuArray::with_max_entries(slot::COUNT, 0);
+static LAST_COUNT: PerCpuArray<[u64; 2]> = PerCpuArray::with_max_entries(slot::COUNT, 0);
 
 #[perf_event]
 fn sample(ctx: PerfEventContext) -> u32 {
@@ -28,14 +28,19 @@ fn sample(ctx: PerfEventContext) -> u32 {
 fn take(ctx: &PerfEventContext) -> Option<()> {
     // SAFETY: this is the program's context.
     let slot = unsafe { helper::bpf_get_attach_cookie(ctx.as_ptr()) } as u32;
+    let ([last_count, overflows], halvings) = (LAST_COUNT.entry(slot)?, read_signal(signal::HALVINGS) & 15);
+    *overflows += 1;
+    if *overflows & ((1 << halvings) - 1) != 0 {
+        return None;
+    }
     let mut reading = bpf_perf_event_value { counter: 0, enabled: 0, running: 0 };
     let period = if slot == slot::CPU {
-        setting!(cpu_period_ns)
+        setting!(cpu_period_ns) << halvings
     } else {
         // The kernel retunes the period all the time, and the counter says what it really was.
         // SAFETY: the size is that of `reading`.
         unsafe { helper::bpf_perf_prog_read_value(ctx.ctx, &raw mut reading, size_of_val(&reading) as u32) };
-        let last = core::mem::replace(LAST_COUNT.entry(slot)?, reading.counter);
+        let last = core::mem::replace(last_count, reading.counter);
         // A CPU that comes back online has a new counter.
         reading.counter.checked_sub(last).unwrap_or(reading.counter)
     };

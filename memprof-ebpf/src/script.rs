@@ -7,11 +7,11 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, PerCpuArray};
 use memprof_common::{
     Code, GoLayout, MAX_CHAIN, MAX_PYTHON_THREADS, MAX_SCRIPT_FRAMES, Memory, PythonLayout, PythonWalk, Sample,
-    ScriptStack, at_most, frame_kind, kind, mix,
+    ScriptStack, at_most, frame_kind, kind, mix, signal,
 };
 
 use crate::kernel::{UserMemory, load};
-use crate::maps::{Entry, PROGRAMS, send_bytes};
+use crate::maps::{Entry, PROGRAMS, read_signal, send_bytes};
 
 const THREAD_SLOTS: u32 = 4096;
 const CODE_SLOTS: u32 = 16_384;
@@ -85,7 +85,8 @@ pub fn send_python_frames(program: u32, sample: &Sample, layout: &PythonLayout) 
     };
     let walk = &mut state.walk;
     (walk.layout, walk.thread_pointer, walk.thread) = (*layout, sample.thread_pointer, *known);
-    (walk.salt, state.code.pid) = (mix(sample.process_start_ns, sample.pid.into()), sample.pid);
+    (walk.salt, state.code.pid) =
+        (mix(mix(sample.process_start_ns, sample.pid.into()), read_signal(signal::SCRIPT_EPOCH)), sample.pid);
     if !walk.enter_thread(&UserMemory) {
         walk.start_search(&UserMemory);
         repeat(MAX_PYTHON_THREADS, || python_thread_step(program));

@@ -12,7 +12,7 @@ use memprof_common::{
 };
 
 use crate::kernel::{Task, TypedTask, add, load, read, read_user, setting};
-use crate::maps::{Entry, GAPS, PROGRAMS, RUNTIMES, Ring, SIGNALS, count_loss, ring, send};
+use crate::maps::{Entry, GAPS, PROGRAMS, RUNTIMES, Ring, count_loss, read_signal, ring, send};
 use crate::script;
 
 /// The programs that take stacks.
@@ -46,6 +46,8 @@ const PAGE: u64 = STACK_PAGE as u64;
 const ABOVE_TOP: u64 = 64;
 /// Further below the top than this, the first thread is on another stack. Nothing else is mapped so near.
 const MAX_STACK_DEPTH: u64 = 128 << 20;
+/// arm64's link register. On x86-64 the word stays 0.
+const LINK_REGISTER: usize = 30;
 
 impl Scratch {
     /// Starts a sample that stands for `value` of the event in `slot`.
@@ -69,6 +71,26 @@ impl Scratch {
     #[inline(always)]
     pub fn release(&mut self) {
         self.busy = 0;
+    }
+
+    /// Tells apart, without unwinding, the places in the programs that the running thread may be at.
+    /// Only the low bits of an address count, which are the same in every process of a program.
+    #[inline(always)]
+    pub fn site(&mut self, process: &Process) -> u64 {
+        let sample = &mut self.sample;
+        describe(sample, TypedTask::current(), process);
+        let name = u128::from_ne_bytes(sample.process_name);
+        // SAFETY: the helper has no preconditions.
+        let cgroup = unsafe { helper::bpf_get_current_cgroup_id() };
+        let program = mix(mix(mix(cgroup, sample.slot.into()), name as u64), (name >> 64) as u64);
+        if load(&sample.context) > context::OTHER_STACK {
+            return program;
+        }
+        note_leaf_callers(sample);
+        let [first, second] = core::mem::take(&mut sample.leaf_callers);
+        let depth = if sample.stack_depth == 0 { user_register(setting!(layout.regs_sp)) } else { sample.stack_depth };
+        let code = user_register(setting!(layout.regs_ip)) % PAGE | (sample.registers[LINK_REGISTER] % PAGE) << 12;
+        mix(program, code | (first % PAGE) << 24 | (second % PAGE) << 36 | (depth % PAGE) << 48)
     }
 
     /// Completes the sample with the running thread's stack, and says whether it got out.
@@ -296,9 +318,7 @@ fn count(sample: &mut Sample) -> bool {
 /// Hashes everything that tells two samples apart. `bpf_get_stackid` would lose stacks to collisions.
 #[inline(always)]
 fn hash(sample: &Sample) -> u64 {
-    /// arm64's link register. On x86-64 the word stays 0.
-    const LINK_REGISTER: usize = 30;
-    let generation = SIGNALS.entry(signal::GENERATION).map_or(0, |generation| *generation);
+    let generation = read_signal(signal::GENERATION);
     // SAFETY: the helper has no preconditions.
     let cpu = unsafe { helper::bpf_get_smp_processor_id() };
     let name = u128::from_ne_bytes(sample.thread_name);

@@ -11,11 +11,13 @@ pub mod bpf;
 pub mod capture;
 pub mod cli;
 pub mod experiment;
+pub mod gate;
 pub mod model;
 pub mod process;
 pub mod procfs;
 pub mod render;
 pub mod runtimes;
+mod spelling;
 pub mod store;
 pub mod symbols;
 #[expect(unsafe_code, reason = "the one gateway to system calls that no crate wraps")]

@@ -1,6 +1,7 @@
 //! The measurements behind `cargo xtask bench`. Each prints a Markdown table.
 
 mod cost;
+mod gate;
 mod measure;
 mod perf;
 mod readers;
@@ -16,6 +17,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("py-spy", stacks::python),
     ("readers", readers::readers),
     ("page", readers::page),
+    ("gate", gate::trials),
+    ("gate-smallest", gate::smallest),
 ];
 
 fn main() {

@@ -25,3 +25,15 @@ fn the_cpi_graph_shows_the_true_cpi() {
         "{output:?}"
     );
 }
+
+#[test]
+fn the_gate_catches_one_percent_more_instructions() {
+    let sandbox = Sandbox::default();
+    let gate = |work| sandbox.gate("", &format!("--threshold 0.5% --against 'job 0.01' -- job 0.01 {work}"));
+    let ((same, _), (more, said)) = (gate(0.0), gate(0.0112));
+    let instructions =
+        more["metrics"].as_array().unwrap().iter().find(|metric| metric["name"] == "instructions").unwrap();
+    println!("{said}");
+    assert!(same["verdict"] == "pass" && instructions["verdict"] == "regression", "{same}");
+    assert_close(instructions["change"].as_f64().unwrap(), 0.01, 0.1);
+}

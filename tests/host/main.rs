@@ -2,6 +2,7 @@
 
 mod debian;
 mod debug_files;
+mod gate;
 mod go;
 mod java;
 mod memory;

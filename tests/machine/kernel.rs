@@ -1,4 +1,4 @@
-use memprof_tests::{assert_close, assert_time};
+use memprof_tests::assert_time;
 
 use crate::sandbox;
 

@@ -65,7 +65,7 @@ impl Sandbox {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
-    /// In scripts, `$W` is the directory of the workloads, `$SOURCES` that of their sources, and `$CFLAGS` how they are built.
+    /// In scripts, `$PROJECT` is the checkout, `$W` the directory of the workloads, `$SOURCES` that of their sources, and `$CFLAGS` how they are built.
     fn shell(&self, script: &str) -> Command {
         let memprof = PathBuf::from(std::env::var_os("MEMPROF").expect("run this through `cargo xtask test`"));
         let workloads = std::env::var("WORKLOADS").unwrap_or_else(|_| env!("OUT_DIR").to_owned());
@@ -76,6 +76,7 @@ impl Sandbox {
         command.args(["-ec", script]).current_dir(&self.0).env("PATH", path).env("W", workloads);
         command
             .env("SOURCES", Path::new(env!("CARGO_MANIFEST_DIR")).join("workloads"))
+            .env("PROJECT", Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))
             .env("CFLAGS", env!("WORKLOAD_FLAGS"));
         command.env_remove("DEBUGINFOD_URLS").env("XDG_CACHE_HOME", self.path("cache"));
         command
@@ -150,6 +151,15 @@ impl Sandbox {
     #[track_caller]
     pub fn info(&self) -> Value {
         self.json("memprof info recording.memprof --json")
+    }
+
+    /// Runs the gate after `prefix`, and checks that its exit code goes with its verdict. Returns its JSON, and what it said.
+    #[track_caller]
+    pub fn gate(&self, prefix: &str, arguments: &str) -> (Value, String) {
+        let output = self.try_run(&format!("{prefix} memprof gate --json - {arguments}"));
+        let json: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:#?}"));
+        assert_eq!(json["verdict"], ["pass", "regression", "", "inconclusive"][output.code as usize]);
+        (json, output.stderr)
     }
 
     /// How often the latest recording lost something for this reason.

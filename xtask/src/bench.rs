@@ -16,7 +16,7 @@ pub struct Args {
 
 pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     test::install(shell)?;
-    tools::debian_packages(shell, &["bpftool", "bpftrace", "heaptrack"])?;
+    tools::debian_packages(shell, &["bpftool", "bpftrace", "heaptrack", "hyperfine"])?;
     let peers = tools::conda_environment(shell, "peers", &["samply", "py-spy"])?;
     if !peers.join("bin/inferno-flamegraph").exists() {
         cmd!(shell, "cargo install inferno@0.12.8 --locked --root {peers}").run()?;

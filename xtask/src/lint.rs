@@ -22,6 +22,9 @@ pub fn run(shell: &Shell) -> Result<()> {
     let c = sources(&["*.c", "*.cc"])?;
     cmd!(shell, "clang-tidy --quiet {c...} -- -D_GNU_SOURCE -Wall -Wextra").run()?;
 
+    let shell_scripts = sources(&["*.sh", ".ci/run"])?;
+    cmd!(shell, "shellcheck {shell_scripts...}").run()?;
+
     let (python, linters) =
         (&sources(&["*.py"])?, tools::conda_environment(shell, "python-linters", &["ruff=0.16", "mypy=2.3"])?);
     cmd!(shell, "{linters}/bin/ruff check --no-cache {python...}").run()?;

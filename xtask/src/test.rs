@@ -9,7 +9,7 @@ use crate::build::{self, Built};
 use crate::{lint, tools, vm};
 
 /// What the tests on this machine profile, compare with, or build their workloads with.
-const PACKAGES: [&str; 18] = [
+const PACKAGES: [&str; 20] = [
     "busybox-static",
     "chromium",
     "clang-14",
@@ -26,7 +26,9 @@ const PACKAGES: [&str; 18] = [
     "musl-tools",
     "python3",
     "redis-server",
+    "shellcheck",
     "sqlite3",
+    "systemd",
     "xz-utils",
 ];
 const NODE_PACKAGES: [&str; 5] = ["eslint@9", "@eslint/js@9", "globals@16", "playwright-core@1.56", "typescript@5"];
@@ -97,6 +99,7 @@ pub fn install(shell: &Shell) -> Result<()> {
     for version in PYTHONS {
         tools::conda_environment(shell, &format!("python{version}"), &[&format!("python={version}")])?;
     }
+    tools::conda_environment(shell, "actionlint", &["actionlint"])?;
     let lacks = |program: &str, flag: &str| cmd!(shell, "{program} {flag}").ignore_stderr().read().is_err();
     if lacks("javac", "-version") {
         tools::debian_packages(shell, &["default-jdk-headless"])?;

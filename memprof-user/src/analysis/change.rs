@@ -13,18 +13,17 @@ use crate::model::{Kind, Recording};
 /// A change counts from this many standard errors on. A graph has hundreds of frames, so two would colour several by chance.
 const SIGNIFICANT: f64 = 3.0;
 
-/// Renames what differs between builds although the code is the same.
-pub fn align_names(after: &mut Recording, before: &mut Recording) {
-    // Rust's hashes, and the numbered copies that compilers make of a function.
+/// Takes Rust's hashes out of the names, and the numbers of the copies that compilers make of a function.
+pub fn drop_build_marks(recording: &mut Recording) {
     let noise = Regex::new(r"::h[0-9a-f]{16}\b|\[[0-9a-f]{12,16}\]| \[clone [^\]]*\]|\.(llvm|isra|constprop|part|lto_priv|__uniq)\.\d+|\.cold\b").expect("it is valid");
-    for function in after
-        .functions
-        .iter_mut()
-        .chain(&mut before.functions)
-        .filter(|function| function.name.contains(['.', '[', ':']))
-    {
+    for function in recording.functions.iter_mut().filter(|function| function.name.contains(['.', '[', ':'])) {
         function.name = noise.replace_all(&function.name, "").into_owned();
     }
+}
+
+/// Renames what differs between builds although the code is the same.
+pub fn align_names(after: &mut Recording, before: &mut Recording) {
+    [&mut *after, &mut *before].into_iter().for_each(drop_build_marks);
     match (after.run.is_imported, before.run.is_imported) {
         (true, false) => align_import(after, before),
         (false, true) => align_import(before, after),

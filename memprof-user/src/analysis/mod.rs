@@ -1,11 +1,14 @@
 //! Pure functions of recordings.
 
 pub mod change;
+pub mod culprits;
 pub mod filter;
 pub mod ratio;
+pub mod sequential;
 pub mod top;
 pub mod totals;
 pub mod tree;
+pub mod verdict;
 
 use std::ops::AddAssign;
 

@@ -15,7 +15,9 @@ use aya::programs::uprobe::{UProbeLink, UProbeScope};
 use aya::programs::{Iter, PerfEvent, ProgramError, RawTracePoint, UProbe};
 use aya::{Btf, Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun};
 use aya_log::EbpfLogger;
-use memprof_common::{Block, Count, KERNEL_NAME_BYTES, Loss, Process, Runtime, Sample, Settings, scope, signal};
+use memprof_common::{
+    Block, Count, KERNEL_NAME_BYTES, Loss, Process, Runtime, Sample, Settings, scope, signal, widening,
+};
 pub use rings::{Record, Rings};
 
 use crate::sys::bpf::{Plain, link_to_perf_event};
@@ -26,6 +28,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprof.bpf.o");
 /// The most processes that a target may have at once. The same holds for its threads with `off-cpu`.
 pub const MAX_PROCESSES: u32 = 32_768;
 const MAX_COUNTED_STACKS: u32 = 8192;
+const MAX_PAGE_SITES: u32 = 8192;
 
 pub struct Plan {
     pub settings: Settings,
@@ -107,7 +110,8 @@ impl Probes {
         loader.map_max_entries("PROCESSES", MAX_PROCESSES);
         loader.map_max_entries("LISTED", sized(lists, MAX_PROCESSES));
         loader.map_max_entries("BLOCKS", sized(plan.off_cpu, MAX_PROCESSES));
-
+        loader
+            .map_max_entries("SITE_SAMPLERS", sized(plan.settings.page_widening == widening::BY_SITE, MAX_PAGE_SITES));
         loader.map_max_entries("COUNTS", MAX_COUNTED_STACKS);
         loader.map_max_entries("SAMPLED_PAGES", plan.settings.page_words);
         for name in &ring_names {
@@ -246,6 +250,15 @@ impl Probes {
     /// Keeps stacks from being counted together with earlier ones that had the same addresses.
     pub fn start_generation(&mut self, now_ns: u64) {
         let _ = self.signals.set(signal::GENERATION, now_ns, 0);
+    }
+
+    pub fn set_halvings(&mut self, halvings: u32) {
+        let _ = self.signals.set(signal::HALVINGS, u64::from(halvings), 0);
+    }
+
+    /// Has every Python function described again, the next time that it is sampled.
+    pub fn start_script_epoch(&mut self, now_ns: u64) {
+        let _ = self.signals.set(signal::SCRIPT_EPOCH, now_ns, 0);
     }
 
     /// What the event in `slot` has lost so far for one reason.

@@ -1,9 +1,9 @@
 //! Joins the stack of each block with its length, which come in separate records and in either order.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 
-use memprof_common::{Count, Loss, STACK_PAGE, Sample, Woke, context, kind, slot};
+use memprof_common::{Count, LONG_BLOCK_NS, Loss, STACK_PAGE, Sample, Woke, context, kind, slot};
 
 use super::collector::{Collector, Key};
 use crate::bpf::Probes;
@@ -16,7 +16,8 @@ const PIECE_NS: u64 = 500_000_000;
 const MAX_PIECES: u64 = 64;
 
 enum Half {
-    Stack(Key),
+    /// With the moment up to which earlier windows have counted the block.
+    Stack(Key, u64),
     Length(Woke),
 }
 
@@ -26,7 +27,7 @@ pub struct Blocks(HashMap<(u32, u64), Half>);
 
 impl Blocks {
     pub fn began(&mut self, sample: &Sample, key: Key, collector: &mut Collector) {
-        self.join((sample.kernel_tid, sample.time_ns), Half::Stack(key), collector);
+        self.join((sample.kernel_tid, sample.time_ns), Half::Stack(key, sample.time_ns), collector);
     }
 
     pub fn ended(&mut self, woke: &Woke, collector: &mut Collector) {
@@ -37,41 +38,54 @@ impl Blocks {
         match self.0.entry(block) {
             Entry::Vacant(entry) => drop(entry.insert(half)),
             Entry::Occupied(entry) => match (entry.remove(), half) {
-                (Half::Stack(key), Half::Length(woke)) | (Half::Length(woke), Half::Stack(key)) => {
-                    spread(key, &woke, collector)
+                (Half::Stack(key, from_ns), Half::Length(woke)) | (Half::Length(woke), Half::Stack(key, from_ns)) => {
+                    spread(&key, from_ns, &woke, collector)
                 }
                 (first, _) => drop(self.0.insert(block, first)),
             },
         }
     }
 
-    /// Counts the threads that are still blocked, up to `end_ns`.
-    pub fn finish(mut self, end_ns: u64, probes: &Probes, collector: &mut Collector) {
+    /// Counts the threads that are still blocked, up to `end_ns`. Unless that `is_final`, brief blocks wait for their end.
+    pub fn close_window(&mut self, end_ns: u64, is_final: bool, probes: &Probes, collector: &mut Collector) {
+        let mut open = HashSet::new();
         for (kernel_tid, block) in probes.open_blocks() {
-            let woke = Woke {
-                kind: kind::WOKE,
-                kernel_tid,
-                since_ns: block.since_ns,
-                time_ns: end_ns,
-                value: block.value(end_ns),
-            };
-            self.ended(&woke, collector);
+            let (since_ns, value) = (block.since_ns, block.value(end_ns));
+            let woke = Woke { kind: kind::WOKE, kernel_tid, since_ns, time_ns: end_ns, value };
+            open.insert((kernel_tid, since_ns));
+            if is_final {
+                self.ended(&woke, collector);
+            } else if let Some(Half::Stack(key, from_ns)) = self.0.get_mut(&(kernel_tid, since_ns))
+                && since_ns + LONG_BLOCK_NS <= end_ns
+            {
+                spread(key, std::mem::replace(from_ns, end_ns), &woke, collector);
+            }
         }
-        for half in self.0.into_values() {
+        // The other half may still be in a ring.
+        let is_stale = |block: &(u32, u64), half: &mut Half| match half {
+            Half::Stack(_, from_ns) => !open.contains(block) && *from_ns < collector.start_ns,
+            Half::Length(woke) => is_final || woke.time_ns + LONG_BLOCK_NS < end_ns,
+        };
+        for (_, half) in self.0.extract_if(is_stale).collect::<Vec<_>>() {
             if let Half::Length(woke @ Woke { value: 1.., .. }) = half {
                 collector.ledger.lose(Loss::BlockMissed, 1);
-                spread(collector.lost(slot::OFF_CPU), &woke, collector);
+                spread(&collector.lost(slot::OFF_CPU), woke.since_ns, &woke, collector);
             }
         }
     }
 }
 
-fn spread(key: Key, woke: &Woke, collector: &mut Collector) {
-    let length_ns = woke.time_ns.saturating_sub(woke.since_ns);
+/// Counts the part of a block from `from_ns` on.
+fn spread(key: &Key, from_ns: u64, woke: &Woke, collector: &mut Collector) {
+    let (length_ns, total) = (woke.time_ns.saturating_sub(from_ns), woke.value.saturating_sub(from_ns - woke.since_ns));
     let pieces = (length_ns / PIECE_NS).clamp(1, MAX_PIECES);
     for piece in 0..pieces {
-        let value = woke.value / pieces + if piece == 0 { woke.value % pieces } else { 0 };
-        collector.add(key, woke.since_ns + length_ns / pieces * piece, Count { samples: u64::from(piece == 0), value });
+        let value = total / pieces + if piece == 0 { total % pieces } else { 0 };
+        collector.add(
+            key.clone(),
+            from_ns + length_ns / pieces * piece,
+            Count { samples: u64::from(piece == 0), value },
+        );
     }
 }
 

@@ -42,7 +42,7 @@ impl Census {
                     is_older: known.is_older,
                     has_heap_library: heap.is_in(pid),
                 };
-                collector.read_process(known.gaps, reading, time_ns);
+                collector.read_process(known.gaps.clone(), reading, time_ns);
                 self.known.insert((pid, born_ns), known);
             }
         }

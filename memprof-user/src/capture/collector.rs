@@ -1,4 +1,4 @@
-//! Adds samples up into a recording. It knows nothing of the kernel, so samples can be replayed through it.
+//! Adds samples up into windows. It knows nothing of the kernel, so samples can be replayed through it.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -9,40 +9,46 @@ use memprof_common::{Count, slot};
 use rustc_hash::FxBuildHasher;
 
 use super::events::{EventSpec, needs_heap, needs_owners};
-use super::exact;
 use super::holdings::Holdings;
 use super::ledger::Ledger;
 use super::memory::HeapUsers;
-use super::stacks::{KernelNames, Stacks};
-use super::tasks::{self, Tasks};
-use crate::model::{self, Recording, Root, Run, TICK_NS, Task};
+use super::places::Places;
+use super::stacks::{KernelNames, Stack, Stacks};
+use super::tasks::{self, ProcessId, Task, Tasks};
+use super::window::Window;
+use crate::model::{Mark, Recording, Root, Run, TICK_NS};
 use crate::process::{CgroupNames, Processes};
 use crate::procfs::System;
 use crate::runtimes::{Leftovers, Policy, Runtimes};
-use crate::symbols::Namer;
+use crate::symbols::Detail;
 use crate::unwind::Snapshot;
 
 /// Samples arrive no later than this, so older history can go.
 const HISTORY_NS: u64 = 2_000_000_000;
 
 /// What a value is added to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     pub(super) slot: u32,
-    pub(super) task: u32,
-    pub(super) stack: u32,
+    pub(super) task: Task,
+    pub(super) stack: Stack,
 }
 
 pub struct Collector {
     pub processes: Processes,
-    pub tasks: Tasks,
-    pub ledger: Ledger,
+    pub(super) tasks: Tasks,
+    pub(super) ledger: Ledger,
+    /// That of the window.
     pub start_ns: u64,
     events: Vec<EventSpec>,
+    pub(super) is_continuous: bool,
+    /// Times are rounded down to a multiple of this many ticks.
+    pub(super) grain: u32,
     pub(super) stacks: Stacks,
     pub(super) holdings: Holdings,
-    charged_ns: HashMap<usize, u64>,
+    pub(super) charged_ns: HashMap<ProcessId, u64>,
     pub(super) heap_users: HeapUsers,
+    pub(super) marks: Vec<(Mark, Option<ProcessId>)>,
     /// By tick.
     sums: IndexMap<(Key, u32), Count, FxBuildHasher>,
 }
@@ -57,25 +63,31 @@ pub fn scaled(value: u64, enabled_ns: u64, running_ns: u64) -> u64 {
 }
 
 impl Collector {
-    /// `memprof` is the program that names addresses.
+    /// `memprof` is the program that names addresses. One that `is_continuous` carries what is held from window to window.
     pub fn new(
         events: Vec<EventSpec>,
         processes: Processes,
         system: &System,
         policy: Policy,
         memprof: PathBuf,
+        is_continuous: bool,
     ) -> Result<Self> {
+        let places = Places::new(memprof, if is_continuous { Detail::Functions } else { Detail::Lines })?;
+        let (ledger, start_ns, charged_ns, heap_users, marks, sums) = Default::default();
         Ok(Self {
             processes,
             tasks: Tasks::new(CgroupNames::new(system.clone())),
-            ledger: Ledger::default(),
-            start_ns: 0,
-            holdings: Holdings::new(needs_owners(&events), needs_heap(&events)),
-            charged_ns: HashMap::new(),
-            heap_users: HeapUsers::default(),
+            holdings: Holdings::new([needs_owners(&events), needs_heap(&events)], is_continuous),
+            stacks: Stacks::new(places, Runtimes::new(system.clone(), policy)),
+            grain: 1,
             events,
-            stacks: Stacks::new(Namer::start(memprof)?, Runtimes::new(system.clone(), policy)),
-            sums: IndexMap::default(),
+            is_continuous,
+            ledger,
+            start_ns,
+            charged_ns,
+            heap_users,
+            marks,
+            sums,
         })
     }
 
@@ -90,27 +102,32 @@ impl Collector {
     /// Unwinds a sample. Every change up to its time must have been applied to `processes`.
     pub fn add_sample(&mut self, snapshot: Snapshot<'_>, kernel_names: KernelNames<'_>) -> Key {
         let sample = snapshot.sample;
-        let (stack, memory) = self.stacks.of(snapshot, &mut self.processes, kernel_names, &mut self.ledger);
-        self.stacks.release(self.processes.files.take_evicted(), &mut self.ledger);
-        let (task, process) = self.tasks.of(sample, &mut self.ledger.builder);
-        let key = Key { slot: sample.slot, task, stack };
-        if !Self::is_believable(sample) {
-            return key;
+        let (stack, holding) = self.stacks.of(snapshot, &mut self.processes, kernel_names);
+        self.stacks.release(&self.processes.files.take_evicted(), &mut self.ledger);
+        let key = Key { slot: sample.slot, task: self.tasks.of(sample), stack };
+        if Self::is_believable(sample) {
+            self.follow_block(sample, &key, holding);
+            let value = scaled(sample.value, sample.enabled_ns, sample.running_ns);
+            self.add(key.clone(), sample.time_ns, Count { samples: 1, value });
         }
-        self.follow_block(sample, key, process, memory);
-        self.add(
-            key,
-            sample.time_ns,
-            Count { samples: 1, value: scaled(sample.value, sample.enabled_ns, sample.running_ns) },
-        );
         key
     }
 
     pub fn add(&mut self, key: Key, time_ns: u64, count: Count) {
         if count.value > 0 {
-            let sum = self.sums.entry((key, (time_ns.saturating_sub(self.start_ns) / TICK_NS) as u32)).or_default();
+            let tick = (time_ns.saturating_sub(self.start_ns) / TICK_NS) as u32;
+            let sum = self.sums.entry((key, tick - tick % self.grain)).or_default();
             (sum.samples, sum.value) = (sum.samples + count.samples, sum.value.saturating_add(count.value));
         }
+    }
+
+    /// How many sums the window has so far, which is what its size goes by.
+    pub fn len(&self) -> usize {
+        self.sums.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sums.is_empty()
     }
 
     /// The runtimes, and the processes that they run in.
@@ -120,73 +137,66 @@ impl Collector {
 
     /// The key of what the event in `slot` loses.
     pub fn lost(&mut self, slot: u32) -> Key {
-        Key { slot, task: self.ledger.builder.task(Task::default()), stack: self.stacks.bare(Root::Lost) }
+        Key { slot, task: self.tasks.nobody(), stack: self.stacks.bare(Root::Lost, None) }
+    }
+
+    /// Takes a process's counts so far.
+    pub fn count_process(&mut self, process: &memprof_common::Process) {
+        let counted =
+            |spec: &'_ EventSpec| process.page_bytes.get(spec.slot.checked_sub(slot::PAGE_ALLOC)? as usize).copied();
+        if process.active != 0 {
+            let id = ProcessId::new(process.pid, process.start_ns);
+            self.tasks.name_process(id, tasks::name(&process.name));
+            self.tasks
+                .set_totals(id, self.events.iter().filter_map(|spec| Some((spec.event.name.as_str(), counted(spec)?))));
+        }
     }
 
     /// Takes a process's final counts.
     pub fn process_ended(&mut self, process: &memprof_common::Process) {
-        let counted =
-            |spec: &'_ EventSpec| process.page_bytes.get(spec.slot.checked_sub(slot::PAGE_ALLOC)? as usize).copied();
-        if process.active != 0 {
-            let index = self.tasks.named_process(process.pid, process.start_ns, tasks::name(&process.name));
-            self.tasks.set_totals(
-                index,
-                self.events.iter().filter_map(|spec| Some((spec.event.name.as_str(), counted(spec)?))),
-            );
-        }
-    }
-
-    /// Takes CPU time that the scheduler has charged to a process.
-    pub fn charge(&mut self, pid: u32, start_ns: u64, ran_ns: u64) {
-        if let Some(process) = self.tasks.known_process(pid, start_ns) {
-            *self.charged_ns.entry(process).or_default() += ran_ns;
-        }
+        self.count_process(process);
+        let id = ProcessId::new(process.pid, process.start_ns);
+        self.tasks.end(id);
+        self.heap_users.forget(id);
     }
 
     /// Lets go of the processes, mappings and files that no sample can need any more.
     pub fn tidy(&mut self, now_ns: u64) {
         self.stacks.runtimes.tidy(now_ns);
         self.processes.forget_before(now_ns.saturating_sub(HISTORY_NS));
-        self.stacks.release(self.processes.files.take_unused(), &mut self.ledger);
+        self.stacks.release(&self.processes.files.take_unused(), &mut self.ledger);
     }
 
-    pub fn forget_kernel_addresses(&mut self) {
-        self.stacks.forget_kernel_addresses();
+    /// Takes all that has been added. The next window starts where `run` ends.
+    pub fn close_window(&mut self, run: Run) -> Window {
+        let (history, timelines) = self.close_holdings(run.halvings);
+        self.start_at(self.start_ns + run.duration_ns);
+        Window {
+            run,
+            events: self.events.clone(),
+            sums: std::mem::take(&mut self.sums).into_iter().collect(),
+            history,
+            processes: self.tasks.close_window(),
+            timelines,
+            marks: std::mem::take(&mut self.marks),
+            charged_ns: std::mem::take(&mut self.charged_ns),
+            pools_processes: self.is_continuous,
+        }
     }
 
+    /// Waits for the names that it has asked for.
+    pub fn conclude(&mut self, window: Window) -> Recording {
+        self.stacks.places.take_names(0, &mut self.ledger);
+        self.ledger.notes.extend(self.stacks.runtimes.name_tickets());
+        window.into_recording(&mut self.ledger)
+    }
+
+    /// Closes the last window.
     pub fn finish(mut self, run: Run) -> (Recording, Leftovers) {
         self.stacks.runtimes.follow(std::mem::take(&mut self.processes.news), &self.processes, |_, _| true);
-        let history = self.sum_up_holdings();
-        self.stacks.release(self.processes.files.take_all(), &mut self.ledger);
-        let (stacks, leftovers) = self.stacks.finish(&mut self.ledger);
-        let sample = |key: Key, tick, Count { samples: count, value }| {
-            let event = self.events.iter().position(|spec| spec.slot == key.slot)? as u32;
-            Some(model::Sample { event, task: key.task, stack: stacks[key.stack as usize].0, tick, value, count })
-        };
-        for ((key, tick), count) in self.sums {
-            let Some(sample) = sample(key, tick, count) else { continue };
-            self.ledger.builder.add(sample);
-            // What is derived from a sample is not cut a second time.
-            if let Some(loss) = stacks[key.stack as usize].1.filter(|_| key.slot < slot::COUNT) {
-                self.ledger.lose(loss, sample.count);
-            }
-        }
-        let history = history.into_iter().filter_map(|(key, tick, count)| sample(key, tick, count)).collect();
-        let (mut processes, mut timelines) = (self.tasks.into_processes(), self.holdings.timelines);
-        for (process, index) in processes.iter_mut().zip(0..) {
-            process.timeline = timelines.by_process.remove(&index).unwrap_or_default();
-        }
-        let events = self.events.into_iter().map(|spec| spec.event).collect();
-        let mut recording = self.ledger.finish(Recording {
-            run,
-            events,
-            processes,
-            history,
-            system: timelines.system,
-            ..Recording::default()
-        });
-        exact::make_up_cpu(&mut recording, &self.charged_ns);
-        exact::reconcile(&mut recording);
-        (recording, leftovers)
+        self.stacks.release(&self.processes.files.take_all(), &mut self.ledger);
+        self.holdings.advance(u64::MAX);
+        let (window, leftovers) = (self.close_window(run), self.stacks.runtimes.finish());
+        (self.conclude(window), leftovers)
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Result, anyhow, bail};
 
-use super::events::EventSpec;
+use super::{EventSpec, Options};
 use crate::bpf::Probes;
 use crate::procfs::{Pmu, System};
 use crate::sys::perf::{Change, Counter, Selector, SideBand, TYPE_RAW, TYPE_SOFTWARE};
@@ -26,6 +26,8 @@ pub struct Cpus {
     frequency_hz: u64,
     selectors: Vec<(u32, Selector)>,
     side_band_bytes: usize,
+    /// Whether every change wakes memprof, and not only a side band that is filling up.
+    is_prompt: bool,
     online: BTreeMap<u32, Cpu>,
     /// By slot, the time enabled and the time running of the counters that have been closed.
     times_ns: BTreeMap<u32, (u64, u64)>,
@@ -91,12 +93,13 @@ fn sort_out(events: &mut Vec<EventSpec>, try_open: impl Fn(Selector) -> io::Resu
 
 impl Cpus {
     /// Opens the events. The side band runs from here on; the counters wait for [`Self::enable`].
-    pub fn open(system: &System, events: &[EventSpec], frequency_hz: u64, probes: &mut Probes) -> Result<Self> {
-        let selectors = events.iter().filter_map(|spec| Some((spec.slot, spec.selector?))).collect();
+    pub fn open(system: &System, options: &Options, probes: &mut Probes) -> Result<Self> {
+        let selectors = options.events.iter().filter_map(|spec| Some((spec.slot, spec.selector?))).collect();
         let (online, times_ns) = Default::default();
         let mut cpus = Self {
             system: system.clone(),
-            frequency_hz,
+            frequency_hz: options.frequency_hz,
+            is_prompt: !options.is_continuous,
             selectors,
             side_band_bytes: SIDE_BAND_BYTES,
             online,
@@ -120,7 +123,9 @@ impl Cpus {
             Some(libc::EMFILE) => anyhow!("cannot open a perf event on CPU {cpu}: {error}. Raise `ulimit -n`"),
             _ => anyhow!("cannot open a perf event on CPU {cpu}: {error}. `memprof doctor` says what is missing"),
         };
-        let side_band = SideBand::open(cpu).map_err(refused)?.start(self.side_band_bytes).map_err(|_| LockedMemory)?;
+        let wake_bytes = if self.is_prompt { 1 } else { self.side_band_bytes as u32 / 4 };
+        let side_band =
+            SideBand::open(cpu, wake_bytes).map_err(refused)?.start(self.side_band_bytes).map_err(|_| LockedMemory)?;
         let (pmus, mut counters) = (self.system.core_pmus(), Vec::new());
         for &(slot, selector) in &self.selectors {
             match Counter::open(on_pmu(selector, cpu, &pmus), cpu, self.frequency_hz) {

@@ -166,11 +166,7 @@ fn counter(name: &str) -> Result<Selector> {
         .filter(|name| !name.is_empty())
         .map(str::to_owned)
         .chain(counters().map(|(name, _)| name));
-    let nearest = known
-        .map(|known| (strsim::damerau_levenshtein(name, &known), known))
-        .min()
-        .filter(|&(distance, _)| distance <= 2);
-    let hint = nearest.map(|(_, known)| format!(" Did you mean `{known}`?")).unwrap_or_default();
+    let hint = crate::spelling::did_you_mean(name, known);
     bail!(
         "unknown event `{name}`.{hint} Use {}, heap, off-cpu, one of perf's generic names such as page-faults, or rNNNN for a raw one",
         DEFAULTS.join(", ")

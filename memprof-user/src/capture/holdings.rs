@@ -7,8 +7,10 @@ use std::collections::{BTreeMap, HashMap};
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
+use super::stacks::Stack;
+use super::tasks::{ProcessId, Task};
 use super::timelines::{Reading, Timelines};
-use crate::model::{Point, TICK_NS};
+use crate::model::{Memory, Point, Root, TICK_NS};
 
 /// A gap between the sampled pages and the resident size counts as real above both of these.
 const NOISE_BYTES: u64 = 2 << 20;
@@ -21,13 +23,22 @@ pub enum Pool {
 }
 
 /// One stack of one task, as a holder of memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Holder {
     pub pool: Pool,
-    pub process: u32,
-    pub task: u32,
-    pub stack: u32,
-    pub is_anonymous: bool,
+    pub task: Task,
+    pub stack: Stack,
+}
+
+impl Holder {
+    pub fn process(&self) -> ProcessId {
+        self.task.process.unwrap_or_default()
+    }
+
+    /// Whether it stands for resident memory that no block accounts for.
+    fn is_gap(&self) -> bool {
+        matches!(self.stack.root, Root::Before | Root::Unexplained)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -47,7 +58,7 @@ impl Amount {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub enum Step {
     /// `length` pages from `start` on, or with a length of 1 the heap block at that address.
     Take {
@@ -61,28 +72,27 @@ pub enum Step {
         length: u64,
     },
     FreeBlock {
-        process: u32,
+        process: ProcessId,
         address: u64,
     },
     /// Undoes the process's latest `FreeBlock`.
     KeepBlock {
-        process: u32,
+        process: ProcessId,
         address: u64,
     },
     Exec {
-        process: u32,
+        process: ProcessId,
     },
     /// What it holds now is what the recording will say that it held.
     End {
-        process: u32,
+        process: ProcessId,
     },
     StackDepth {
-        process: u32,
+        process: ProcessId,
         bytes: u64,
     },
     /// `gaps` are the holders of what it had before the recording, and of what nothing explains.
     Read {
-        process: u32,
         reading: Reading,
         gaps: [Holder; 2],
     },
@@ -132,6 +142,10 @@ struct ProcessState {
     before_bytes: Option<u64>,
     is_read: bool,
     last_excess: u64,
+    /// The most that one of its samples has stood for, in this window and the one before.
+    coarsest: [u64; 2],
+    /// Whether it has been read, or has ended, in this window.
+    is_recent: bool,
 }
 
 #[derive(Default)]
@@ -139,24 +153,34 @@ pub struct Holdings {
     pub start_ns: u64,
     /// Which pools are followed at all.
     follows: [bool; 2],
+    /// Whether what is held is carried from window to window. What a process held as it ended is then of no interest.
+    is_continuous: bool,
     waiting: Vec<(u64, Step)>,
     tick: u32,
-    /// By the process whose heap it is, or `PAGES`, and by where it starts.
-    blocks: BTreeMap<(u32, u64), Block>,
-    pub holders: IndexMap<Holder, Held, FxBuildHasher>,
+    /// By the process whose heap it is, or none for pages, and by where it starts.
+    blocks: BTreeMap<(ProcessId, u64), Block>,
+    holders: IndexMap<Holder, Held, FxBuildHasher>,
     pools: [PoolState; 2],
-    processes: HashMap<u32, ProcessState>,
+    processes: HashMap<ProcessId, ProcessState>,
     changed_in_tick: Vec<usize>,
     /// What a holder had at the end of each tick in which that changed.
-    pub history: Vec<(usize, u32, Amount)>,
+    history: Vec<(usize, u32, Amount)>,
     pub timelines: Timelines,
 }
 
-const PAGES: u32 = u32::MAX;
+/// The holdings of one window.
+pub struct Closed {
+    pub holders: IndexMap<Holder, Held, FxBuildHasher>,
+    pub history: Vec<(usize, u32, Amount)>,
+    pub timelines: Timelines,
+    pub last_tick: u32,
+    /// By pool.
+    pub peak_ticks: [u32; 2],
+}
 
 impl Holdings {
-    pub fn new(follows_pages: bool, follows_heap: bool) -> Self {
-        Self { follows: [follows_pages, follows_heap], ..Self::default() }
+    pub fn new(follows: [bool; 2], is_continuous: bool) -> Self {
+        Self { follows, is_continuous, ..Self::default() }
     }
 
     pub fn push(&mut self, time_ns: u64, step: Step) {
@@ -179,13 +203,72 @@ impl Holdings {
         self.waiting = waiting;
     }
 
-    pub fn finish(&mut self) {
-        self.advance(u64::MAX);
+    /// Ends the window with the steps that have been applied. `heir` says who holds a holder's memory in the next,
+    /// given whether its process has ended and whether it is not among the `largest`.
+    pub fn close(&mut self, largest: usize, heir: impl FnMut(&Holder, bool, bool) -> Holder) -> Closed {
         self.end_tick();
+        let closed = Closed {
+            holders: std::mem::take(&mut self.holders),
+            history: std::mem::take(&mut self.history),
+            timelines: self.timelines.close(),
+            last_tick: std::mem::take(&mut self.tick),
+            peak_ticks: std::mem::take(&mut self.pools).map(|pool| pool.peak_tick),
+        };
+        if self.is_continuous {
+            self.carry(&closed.holders, largest, heir);
+        } else {
+            (self.blocks, self.processes) = Default::default();
+        }
+        closed
     }
 
-    pub fn tick(&self, of_peak: Option<Pool>) -> u32 {
-        of_peak.map_or(self.tick, |pool| self.pools[pool as usize].peak_tick)
+    fn carry(
+        &mut self,
+        holders: &IndexMap<Holder, Held, FxBuildHasher>,
+        largest: usize,
+        mut heir: impl FnMut(&Holder, bool, bool) -> Holder,
+    ) {
+        for state in self.processes.values_mut() {
+            (state.holders, state.bytes, state.anonymous_bytes, state.last_freed) = Default::default();
+        }
+        // Among equals the newest, so that a leak which has just begun keeps its stack.
+        let mut order: Vec<_> = holders.iter().enumerate().filter(|(_, (_, held))| held.now.bytes > 0).collect();
+        order.sort_by_key(|&(index, (_, held))| std::cmp::Reverse((held.now.bytes, index)));
+        let mut indices = vec![None; holders.len()];
+        for (rank, (old, (holder, held))) in order.into_iter().enumerate() {
+            let state = &self.processes[&holder.process()];
+            // A process that was not there to be read has ended, even if the record of that was lost.
+            if state.is_recent || !holder.is_gap() {
+                let index = self.index_of(heir(holder, state.has_ended, rank >= largest && !holder.is_gap()));
+                self.change(index, |now| now.combined(held.now, u64::saturating_add));
+                indices[old] = Some(index);
+            }
+        }
+        self.blocks.retain(|_, block| indices[block.holder].inspect(|&index| block.holder = index).is_some());
+        self.processes.retain(|_, state| {
+            state.coarsest = [0, state.coarsest[0]];
+            std::mem::take(&mut state.is_recent) || !state.holders.is_empty()
+        });
+    }
+
+    /// Follows half as many blocks, each of which then stands for two. Every holder keeps its total.
+    pub fn thin(&mut self) {
+        let mut pairs = vec![(0, None); self.holders.len()];
+        self.blocks.values().for_each(|block| pairs[block.holder].0 += 1);
+        self.blocks.retain(|_, block| {
+            let (left, dropped) = &mut pairs[block.holder];
+            *left -= 1;
+            match dropped.take() {
+                Some(amount) => block.amount = block.amount.combined(amount, u64::saturating_add),
+                None if *left > 0 => *dropped = Some(block.amount),
+                None => {}
+            }
+            dropped.is_none()
+        });
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.blocks.len()
     }
 
     fn end_tick(&mut self) {
@@ -198,14 +281,16 @@ impl Holdings {
     fn apply(&mut self, step: Step, since_start_ns: u64) {
         match step {
             Step::Take { holder, start, length, amount } => {
-                let space = if holder.pool == Pool::Pages { PAGES } else { holder.process };
+                let space = if holder.pool == Pool::Pages { ProcessId::default() } else { holder.process() };
+                let coarsest = &mut self.processes.entry(holder.process()).or_default().coarsest[0];
+                *coarsest = amount.bytes.max(*coarsest);
                 // Whatever was there has been freed, even if the record of that was lost.
                 self.free(space, start, length);
                 let index = self.index_of(holder);
                 self.blocks.insert((space, start), Block { length, holder: index, amount });
                 self.change(index, |now| now.combined(amount, u64::saturating_add));
             }
-            Step::FreePages { start, length } => self.free(PAGES, start, length),
+            Step::FreePages { start, length } => self.free(ProcessId::default(), start, length),
             Step::FreeBlock { process, address } => {
                 self.processes.entry(process).or_default().last_freed =
                     self.blocks.get(&(process, address)).map(|&block| (address, block));
@@ -214,7 +299,10 @@ impl Holdings {
             Step::KeepBlock { process, address } => {
                 let last_freed = self.processes.entry(process).or_default().last_freed.take();
                 if let Some((start, Block { holder, amount, .. })) = last_freed.filter(|&(start, _)| start == address) {
-                    self.apply(Step::Take { holder: self.holder(holder), start, length: 1, amount }, since_start_ns);
+                    self.apply(
+                        Step::Take { holder: self.holder(holder).clone(), start, length: 1, amount },
+                        since_start_ns,
+                    );
                 }
             }
             Step::Exec { process } => {
@@ -224,33 +312,37 @@ impl Holdings {
             }
             Step::End { process } => self.end(process),
             Step::StackDepth { process, bytes } => self.processes.entry(process).or_default().stack_depth = Some(bytes),
-            Step::Read { process, reading, gaps } => self.read(process, reading, gaps, since_start_ns),
+            Step::Read { reading, gaps } => self.read(gaps[0].process(), reading, gaps, since_start_ns),
         }
     }
 
-    fn holder(&self, index: usize) -> Holder {
-        *self.holders.get_index(index).expect("holders are never removed").0
+    fn holder(&self, index: usize) -> &Holder {
+        self.holders.get_index(index).expect("holders stay for the whole window").0
     }
 
     fn index_of(&mut self, holder: Holder) -> usize {
         self.holders.get_index_of(&holder).unwrap_or_else(|| {
-            let state = self.processes.entry(holder.process).or_default();
+            let state = self.processes.entry(holder.process()).or_default();
             state.holders.push(self.holders.len());
             self.holders
-                .insert_full(holder, Held { at_end: state.has_ended.then(Amount::default), ..Held::default() })
+                .insert_full(
+                    holder,
+                    Held { at_end: (state.has_ended && !self.is_continuous).then(Amount::default), ..Held::default() },
+                )
                 .0
         })
     }
 
     fn change(&mut self, index: usize, change: impl FnOnce(Amount) -> Amount) {
-        let (holder, held) = (self.holder(index), &mut self.holders[index]);
+        let Some((holder, held)) = self.holders.get_index_mut(index) else { return };
         let old = held.now.bytes;
         held.now = change(held.now);
         let adjust = |total: &mut u64| *total = (*total - old).saturating_add(held.now.bytes);
         let (pool, process) =
-            (&mut self.pools[holder.pool as usize], self.processes.entry(holder.process).or_default());
+            (&mut self.pools[holder.pool as usize], self.processes.entry(holder.process()).or_default());
         [&mut pool.bytes, &mut process.bytes[holder.pool as usize]].into_iter().for_each(adjust);
-        holder.is_anonymous.then(|| adjust(&mut process.anonymous_bytes));
+        (holder.stack.memory == Some(Memory::Anonymous) && !holder.is_gap())
+            .then(|| adjust(&mut process.anonymous_bytes));
         self.changed_in_tick.extend((!std::mem::replace(&mut held.is_changed_in_tick, true)).then_some(index));
         pool.changed_since_peak.extend((!std::mem::replace(&mut held.is_changed_since_peak, true)).then_some(index));
         if pool.bytes > pool.peak_bytes {
@@ -263,9 +355,9 @@ impl Holdings {
     }
 
     /// A huge page may come back a piece at a time.
-    fn free(&mut self, space: u32, start: u64, length: u64) {
+    fn free(&mut self, space: ProcessId, start: u64, length: u64) {
         let end = start.saturating_add(length);
-        let overlaps = |&(&(_, at), block): &(&(u32, u64), &Block)| at.saturating_add(block.length) > start;
+        let overlaps = |&(&(_, at), block): &(&(ProcessId, u64), &Block)| at.saturating_add(block.length) > start;
         while let Some((&(_, at), &block)) = self.blocks.range((space, 0)..(space, end)).next_back().filter(overlaps) {
             self.blocks.remove(&(space, at));
             let mut freed = block.amount;
@@ -281,27 +373,31 @@ impl Holdings {
         }
     }
 
-    fn end(&mut self, process: u32) {
+    fn end(&mut self, process: ProcessId) {
         let state = self.processes.entry(process).or_default();
+        state.is_recent = true;
         if std::mem::replace(&mut state.has_ended, true) {
             return;
         }
         let holders = std::mem::take(&mut state.holders);
-        holders.iter().for_each(|&index| self.holders[index].at_end = Some(self.holders[index].now));
+        for &index in holders.iter().filter(|_| !self.is_continuous) {
+            self.holders[index].at_end = Some(self.holders[index].now);
+        }
         self.free(process, 0, u64::MAX);
         // Gaps are made of no blocks, so no free will take them away.
         for index in holders {
-            if self.holders[index].now.samples == 0 {
+            if self.holder(index).is_gap() {
                 self.change(index, |_| Amount::default());
             }
         }
     }
 
-    fn read(&mut self, process: u32, reading: Reading, gaps: [Holder; 2], since_start_ns: u64) {
+    fn read(&mut self, process: ProcessId, reading: Reading, gaps: [Holder; 2], since_start_ns: u64) {
         let state = self.processes.entry(process).or_default();
         if state.has_ended {
             return;
         }
+        state.is_recent = true;
         let untracked = reading.anonymous_bytes.saturating_sub(state.anonymous_bytes);
         if !std::mem::replace(&mut state.is_read, true) && reading.is_older {
             state.before_bytes = Some(untracked);
@@ -310,8 +406,11 @@ impl Holdings {
             // Two readings have to agree, since memory changes while it is being read.
             let excess = untracked.saturating_sub(before);
             let lasting = std::mem::replace(&mut state.last_excess, excess).min(excess);
+            // Where sites are sampled at intervals of their own, a few samples more or less can be a lot.
+            let coarsest = if self.is_continuous { state.coarsest[0].max(state.coarsest[1]) } else { 0 };
+            let chance = 3 * coarsest.saturating_mul(reading.anonymous_bytes).isqrt();
             let unexplained =
-                if lasting > NOISE_BYTES.max(reading.anonymous_bytes / NOISE_SHARE) { lasting } else { 0 };
+                if lasting > NOISE_BYTES.max(reading.anonymous_bytes / NOISE_SHARE).max(chance) { lasting } else { 0 };
             for (holder, bytes) in gaps.into_iter().zip([before.min(untracked), unexplained]) {
                 if bytes != self.holders.get(&holder).map_or(0, |held| held.now.bytes) {
                     let index = self.index_of(holder);
@@ -343,22 +442,33 @@ mod tests {
 
         /// Blocks are taken and freed in pieces of any size, some never having been taken, and arrive in reverse.
         #[test]
-        fn live_and_peak_match_a_table_of_every_page(steps in prop::collection::vec((0..4u32, 0..60u64, 1..16u64), 0..60)) {
-            let (mut holdings, mut owners, mut peak) = (Holdings::new(true, false), [None; 80], 0);
-            for (time_ns, &(stack, start, length)) in steps.iter().enumerate().rev() {
-                let holder = Holder { pool: Pool::Pages, process: 0, task: 0, stack, is_anonymous: true };
-                let take = Step::Take { holder, start, length, amount: Amount { bytes: length * PAGE, objects: 0, samples: 1 } };
-                holdings.push(time_ns as u64, if stack == 0 { Step::FreePages { start, length } } else { take });
+        fn live_and_peak_match_a_table_of_every_page(steps in prop::collection::vec((0..4usize, 0..60u64, 1..16u64), 0..120)) {
+            let (mut holdings, mut owners) = (Holdings::new([true, false], true), [0; 80]);
+            let holders = [(); 4].map(|()| Holder { pool: Pool::Pages, task: Task::default(), stack: Stack::default() });
+            let bytes = |owners: &[usize], is_it: &dyn Fn(usize) -> bool| owners.iter().filter(|&&owner| is_it(owner)).count() as u64 * PAGE;
+            for window in steps.chunks(50) {
+                for (time_ns, &(owner, start, length)) in window.iter().enumerate().rev() {
+                    let amount = Amount { bytes: length * PAGE, objects: 0, samples: 1 };
+                    let take = Step::Take { holder: holders[owner].clone(), start, length, amount };
+                    holdings.push(time_ns as u64, if owner == 0 { Step::FreePages { start, length } } else { take });
+                }
+                let mut peak = bytes(&owners, &|owner| owner != 0);
+                for &(owner, start, length) in window {
+                    owners[start as usize..(start + length) as usize].fill(owner);
+                    peak = peak.max(bytes(&owners, &|owner| owner != 0));
+                }
+                holdings.advance(u64::MAX);
+                let closed = holdings.close(usize::MAX, |holder, _, _| holder.clone());
+                for (number, holder) in holders.iter().enumerate().skip(1) {
+                    let live = closed.holders.get(holder).map_or(0, |held| held.live().bytes);
+                    prop_assert_eq!(live, bytes(&owners, &|owner| owner == number));
+                }
+                prop_assert_eq!(closed.holders.values().map(|held| held.at_peak.bytes).sum::<u64>(), peak);
             }
-            for &(stack, start, length) in &steps {
-                owners[start as usize..(start + length) as usize].fill((stack != 0).then_some(stack));
-                peak = peak.max(owners.iter().flatten().count() as u64 * PAGE);
-            }
-            holdings.finish();
-            for (holder, held) in &holdings.holders {
-                prop_assert_eq!(held.live().bytes, owners.iter().filter(|&&owner| owner == Some(holder.stack)).count() as u64 * PAGE);
-            }
-            prop_assert_eq!(holdings.holders.values().map(|held| held.at_peak.bytes).sum::<u64>(), peak);
+            let blocks = holdings.blocks();
+            holdings.thin();
+            prop_assert!(holdings.blocks() <= blocks / 2 + 2);
+            prop_assert_eq!(holdings.blocks.values().map(|block| block.amount.bytes).sum::<u64>(), bytes(&owners, &|owner| owner != 0));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod census;
+mod closing;
 mod collector;
 mod command;
 mod counted;
@@ -13,17 +14,21 @@ mod holdings;
 pub mod host;
 mod ledger;
 mod memory;
+mod options;
+mod pace;
 mod pipeline;
+mod places;
 mod plan;
 mod run;
 mod scheduling;
 mod stacks;
+mod tally;
 mod target;
 mod tasks;
 mod timelines;
 mod weave;
+mod window;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -36,16 +41,21 @@ pub use cpus::keep_available;
 pub use events::{EventSpec, select};
 pub use heap::LIBRARY as HEAP_LIBRARY;
 use memprof_common::slot;
+pub use options::{Frames, Options, Unwind};
+use pace::Pace;
 use pipeline::Pipeline;
-pub use run::{Ending, Finished, Signals};
+pub use run::{Ending, Finished, Signals, Woken};
 use scheduling::SchedulingSums;
+pub use tally::{Tally, Totals};
 pub use target::Target;
+use tokio::time::Instant;
+pub use window::Window;
 
 use crate::bpf::{Probes, Rings};
-use crate::model::{Recording, Run};
+use crate::model::{Run, TICK_NS};
 use crate::process::Processes;
 use crate::procfs::System;
-use crate::runtimes::{self, Leftovers, Policy};
+use crate::runtimes::{self, Policy};
 use crate::symbols::worker;
 use crate::sys::{clock, launch};
 
@@ -53,41 +63,7 @@ use crate::sys::{clock, launch};
 const MAX_OPEN_FILES: u64 = 2048;
 /// A record can be this late in its ring, behind one that another CPU is still writing.
 const IN_FLIGHT_NS: u64 = 20_000_000;
-const FINEST_CENSUS_NS: u64 = 10_000_000;
-const TIDY_EVERY_NS: u64 = 1_000_000_000;
-const KERNEL_NAMES_LAST_NS: u64 = 10_000_000_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Unwind {
-    /// Copy the live stack and unwind it from .eh_frame
-    Auto,
-    /// Follow frame pointers in the kernel, and count repeats there
-    Fp,
-}
-
-/// Which frames are kept. Totals are the same either way.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Frames {
-    Both,
-    Kernel,
-    User,
-}
-
-#[derive(Clone, Debug)]
-pub struct Options {
-    pub target: Target,
-    pub events: Vec<EventSpec>,
-    pub frequency_hz: u64,
-    /// Without one, the default interval widens under load.
-    pub page_interval: Option<u64>,
-    /// For a launched command. Without one, the library's own default holds.
-    pub heap_interval: Option<u64>,
-    pub unwind: Unwind,
-    pub frames: Frames,
-    /// Whether JVMs are asked for their code maps.
-    pub attaches: bool,
-    pub duration: Option<Duration>,
-}
+const KERNEL_NAMES_LAST_TIDIES: u64 = 10;
 
 pub struct Capture {
     options: Options,
@@ -98,7 +74,12 @@ pub struct Capture {
     census: Census,
     /// What a launched command gets in its environment.
     environment: Vec<(OsString, OsString)>,
+    command: Option<Launched>,
+    pace: Pace,
     tidied_ns: u64,
+    /// When the rings and the processes' memory are next read.
+    due: [Instant; 2],
+    deadline: Option<Instant>,
 }
 
 impl Capture {
@@ -118,12 +99,21 @@ impl Capture {
         notes.extend(keep_available(&mut options.events, &system, options.frequency_hz)?);
 
         let follows_all = matches!(options.target, Target::Cgroup(_) | Target::All);
-        let processes = Processes::new(system.clone(), follows_all, max_open_files);
-        let policy = Policy { attaches: options.attaches, is_launched: matches!(options.target, Target::Command(..)) };
-        let mut collector =
-            Collector::new(options.events.clone(), processes, &system, policy, worker::OWN_PROGRAM.into())?;
-        (collector.ledger.notes, collector.ledger.kernel_is_hidden) = (notes, !system.shows_kernel_symbols());
-        collector.ledger.drops_kernel_frames = options.frames == Frames::User;
+        let mut processes = Processes::new(system.clone(), follows_all, max_open_files);
+        processes.is_lazy = options.is_continuous;
+        let policy = Policy { attaches: options.attaches, is_launched: options.target.is_command() };
+        let mut collector = Collector::new(
+            options.events.clone(),
+            processes,
+            &system,
+            policy,
+            worker::OWN_PROGRAM.into(),
+            options.is_continuous,
+        )?;
+        let pace = Pace::of(&options);
+        (collector.ledger.standing_notes, collector.grain) = (notes, (pace.system_ns / TICK_NS) as u32);
+        collector.stacks.kernel_is_hidden = !system.shows_kernel_symbols();
+        collector.stacks.drops_kernel_frames = options.frames == Frames::User;
 
         let (mut probes, rings) = Probes::load(&plan::plan(&options, &system)?).map_err(|error| {
             anyhow!("cannot load the BPF programs: {error:#}. `memprof doctor` says what is missing")
@@ -133,8 +123,8 @@ impl Capture {
                 .set_cgroup(std::fs::File::open(directory)?)
                 .with_context(|| format!("cannot use {}", directory.display()))?;
         }
-        let cpus = Cpus::open(&system, &options.events, options.frequency_hz, &mut probes)?;
-        let mut pipeline = Pipeline::new(probes, cpus, collector, SchedulingSums::start(&system, &BTreeSet::new()));
+        let cpus = Cpus::open(&system, &options, &mut probes)?;
+        let mut pipeline = Pipeline::new(probes, cpus, collector);
         let mut environment = runtimes::launch_environment();
         pipeline.follows_heap = events::needs_heap(&options.events);
         if pipeline.follows_heap && policy.is_launched {
@@ -150,18 +140,16 @@ impl Capture {
             frequency_hz: options.frequency_hz,
             ..Run::default()
         };
-        Ok(Self { options, system, rings, pipeline, run, census: Census::default(), environment, tidied_ns: 0 })
+        let ((census, command, tidied_ns, deadline), due) = (Default::default(), [Instant::now(); 2]);
+        Ok(Self { options, system, rings, pipeline, run, census, environment, command, pace, tidied_ns, due, deadline })
     }
 
     pub fn target(&self) -> &str {
         &self.run.target
     }
 
-    fn has(&self, slot: u32) -> bool {
-        self.options.events.iter().any(|spec| spec.slot == slot)
-    }
-
-    fn start(&mut self) -> Result<()> {
+    /// Starts sampling, but launches no command.
+    pub fn start(&mut self) -> Result<()> {
         let (pipeline, target) = (&mut self.pipeline, &self.options.target);
         let mut members = target.members(&self.system);
         for &pid in &members {
@@ -183,14 +171,17 @@ impl Capture {
                 pipeline.probes.list(pid)?;
             }
         }
-        pipeline.scheduling = SchedulingSums::start(&self.system, &members);
+        pipeline.scheduling = (!self.options.is_continuous).then(|| SchedulingSums::start(&self.system, &members));
         pipeline.collector.start_at(clock::monotonic_ns());
         (self.run.start_monotonic_ns, self.run.start_unix_ns) = (pipeline.collector.start_ns, clock::unix_ns());
         self.tidied_ns = pipeline.collector.start_ns;
         pipeline.cpus.enable().context("cannot enable the perf events")?;
-        if self.has(slot::OFF_CPU) {
+        if self.options.has(slot::OFF_CPU) {
             self.pipeline.sweep();
         }
+        self.run.series = if self.options.is_continuous { self.run.start_unix_ns } else { 0 };
+        self.read_system(self.tidied_ns, 0, true);
+        self.deadline = self.options.duration.and_then(|duration| Instant::now().checked_add(duration));
         Ok(())
     }
 
@@ -210,32 +201,36 @@ impl Capture {
         let Pipeline { collector, heap, .. } = &mut self.pipeline;
         let (processes, since_start_ns) =
             (self.census.take(&self.system, heap, collector), clock::monotonic_ns() - collector.start_ns);
-        let finest_ns = if matches!(self.options.target, Target::Command(..)) {
-            FINEST_CENSUS_NS
-        } else {
-            timelines::SYSTEM_PERIOD_NS
-        };
-        Duration::from_nanos(timelines::period_ns(finest_ns, since_start_ns, processes))
+        Duration::from_nanos(timelines::period_ns(self.pace.census_ns, since_start_ns, processes))
+    }
+
+    fn read_system(&mut self, now_ns: u64, period_ns: u64, with_paging: bool) {
+        let collector = &mut self.pipeline.collector;
+        collector.holdings.timelines.read_system(&self.system, now_ns - collector.start_ns, period_ns);
+        if with_paging && self.options.is_continuous {
+            collector.holdings.timelines.read_paging(&self.system, now_ns - collector.start_ns);
+        }
     }
 
     /// The periodic work. Says whether the set of descriptors has changed.
     fn tick(&mut self) -> bool {
         let (now_ns, slots) = (clock::monotonic_ns(), self.slots());
-        let (sweeps, pipeline) = (self.has(slot::OFF_CPU), &mut self.pipeline);
-        if sweeps && pipeline.needs_sweep(now_ns) {
+        let is_tidying = now_ns - self.tidied_ns >= self.pace.tidy_ns;
+        self.read_system(now_ns, self.pace.system_ns, is_tidying);
+        let pipeline = &mut self.pipeline;
+        if self.options.has(slot::OFF_CPU) && pipeline.needs_sweep(now_ns) {
             pipeline.sweep();
         }
-        pipeline.collector.holdings.timelines.read_system(&self.system, now_ns - pipeline.collector.start_ns);
-        let is_tidying = now_ns - self.tidied_ns >= TIDY_EVERY_NS;
         let cpus_changed = pipeline.follow_hotplug(is_tidying, self.tidied_ns);
         if is_tidying {
             pipeline.counted.collect(now_ns, &mut pipeline.probes, &mut pipeline.collector);
             pipeline.count_losses(&slots, now_ns);
             pipeline.collector.tidy(now_ns);
-            pipeline.scheduling.tidy(now_ns);
+            pipeline.scheduling.iter_mut().for_each(|sums| sums.tidy(now_ns));
             pipeline.probes.flush_log();
-            if now_ns / KERNEL_NAMES_LAST_NS != self.tidied_ns / KERNEL_NAMES_LAST_NS {
-                pipeline.collector.forget_kernel_addresses();
+            let kernel_names_last_ns = KERNEL_NAMES_LAST_TIDIES * self.pace.tidy_ns;
+            if now_ns / kernel_names_last_ns != self.tidied_ns / kernel_names_last_ns {
+                pipeline.collector.stacks.forget_kernel_addresses();
             }
             self.tidied_ns = now_ns;
         }
@@ -249,44 +244,5 @@ impl Capture {
     /// The target's processes that still run.
     fn survivors(&self) -> impl Iterator<Item = u32> {
         self.pipeline.probes.processes().map(|process| process.pid).filter(|&pid| self.system.is_running(pid))
-    }
-
-    fn stop(&mut self) -> u64 {
-        self.pipeline.cpus.stop();
-        let end_ns = clock::monotonic_ns();
-        self.take_census();
-        let Pipeline { probes, heap, collector, .. } = &mut self.pipeline;
-        for process in probes.processes() {
-            let totals = heap.totals_now(process.pid).map(|totals| heap.since_start(process.pid, totals));
-            totals.inspect(|&totals| collector.heap_totals(process.pid, process.start_ns, totals));
-        }
-        collector.ledger.notes.extend(heap.failure.take());
-        collector.holdings.timelines.read_system(&self.system, end_ns - collector.start_ns);
-        probes.detach_tracepoints();
-        while self.drain() {}
-        end_ns
-    }
-
-    fn finish(mut self, end_ns: u64) -> (Recording, Leftovers) {
-        let members = self.options.target.members(&self.system).into_iter().chain(self.survivors()).collect();
-        self.pipeline.count_losses(&self.slots(), end_ns);
-        let Pipeline { mut probes, cpus, mut collector, scheduling, mut counted, blocks, .. } = self.pipeline;
-        let (sums, charged) = scheduling.finish(&members, end_ns).unzip();
-        self.run.scheduling = sums;
-        // A process may have spent part of its time outside a cgroup.
-        for ((pid, start_ns), ran_ns) in
-            charged.into_iter().flatten().filter(|_| !matches!(self.options.target, Target::Cgroup(_)))
-        {
-            collector.charge(pid, start_ns, ran_ns);
-        }
-        self.run.duration_ns = end_ns - collector.start_ns;
-        counted.collect(u64::MAX, &mut probes, &mut collector);
-        blocks.finish(end_ns, &probes, &mut collector);
-        probes.processes().for_each(|process| collector.process_ended(&process));
-        probes.flush_log();
-        collector.events_mut().iter_mut().for_each(|spec| spec.event.ran_share = cpus.ran_share(spec.slot));
-        // Closing a perf event waits for the kernel, and nothing else has to wait for that.
-        let _ = std::thread::Builder::new().spawn(move || drop(cpus));
-        collector.finish(self.run)
     }
 }

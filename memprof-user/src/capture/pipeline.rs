@@ -21,7 +21,8 @@ pub struct Pipeline {
     pub probes: Probes,
     pub cpus: Cpus,
     pub collector: Collector,
-    pub scheduling: SchedulingSums,
+    /// A continuous capture goes without, since it would have to read every thread.
+    pub scheduling: Option<SchedulingSums>,
     pub counted: Counted,
     pub blocks: Blocks,
     pub heap: Heap,
@@ -39,14 +40,14 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(probes: Probes, cpus: Cpus, collector: Collector, scheduling: SchedulingSums) -> Self {
+    pub fn new(probes: Probes, cpus: Cpus, collector: Collector) -> Self {
         let (counted, blocks, changes, caught_up_ns, previous_catch_up_ns, cgroups_seen, scripts, lost_so_far) =
             Default::default();
         Self {
             probes,
             cpus,
             collector,
-            scheduling,
+            scheduling: None,
             heap: Heap::default(),
             follows_heap: false,
             counted,
@@ -111,7 +112,7 @@ impl Pipeline {
             Record::Notice(notice) => self.collector.notice(notice),
             Record::Woke(woke) => self.blocks.ended(woke, &mut self.collector),
             Record::ThreadEnd(end) => {
-                self.scheduling.thread_ended(end);
+                self.scheduling.iter_mut().for_each(|sums| sums.thread_ended(end));
                 if end.stage == stage::PROCESS_FREED {
                     self.collector.process_ended(&end.process);
                 }
@@ -125,12 +126,14 @@ impl Pipeline {
             self.catch_up();
         }
         self.meet(sample);
-        if self.cgroups_seen.insert(sample.cgroup_id) {
-            self.scheduling.watch_cgroup_of(sample.pid);
+        if let Some(sums) = &mut self.scheduling
+            && self.cgroups_seen.insert(sample.cgroup_id)
+        {
+            sums.watch_cgroup_of(sample.pid);
         }
         let key = self.collector.add_sample(snapshot, &mut |address| self.probes.kernel_name(address));
         if sample.slot == slot::OFF_CPU {
-            self.blocks.began(sample, key, &mut self.collector);
+            self.blocks.began(sample, key.clone(), &mut self.collector);
         }
         for (kernel_tid, gap) in self.collector.stacks.gaps.drain(..) {
             self.probes.set_gap(kernel_tid, gap);
@@ -172,6 +175,16 @@ impl Pipeline {
             self.collector.processes.gap(since_ns, clock::monotonic_ns());
         }
         !added.is_empty()
+    }
+
+    /// Enters the exact totals of the processes that still run.
+    pub fn count_processes(&mut self) {
+        for process in self.probes.processes() {
+            let totals = self.heap.totals_now(process.pid).map(|totals| self.heap.since_start(process.pid, totals));
+            totals.inspect(|&totals| self.collector.heap_totals(process.pid, process.start_ns, totals));
+            self.collector.count_process(&process);
+        }
+        self.collector.ledger.notes.extend(self.heap.failure.take());
     }
 
     /// Enters what the kernel side has lost since the last call.

@@ -1,7 +1,7 @@
 //! Turns what the user asked for into the BPF programs' settings and sizes.
 
 use anyhow::{Context, Result};
-use memprof_common::{MAX_RINGS, Settings, slot, user_stack};
+use memprof_common::{MAX_RINGS, Settings, slot, user_stack, widening};
 
 use super::events::{needs_heap, needs_owners};
 use super::{Frames, Options, Unwind};
@@ -10,6 +10,8 @@ use crate::procfs::System;
 use crate::sys::{clock, launch};
 
 const DEFAULT_PAGE_INTERVAL: u64 = 256 << 10;
+/// At this interval stacks are rare on any machine.
+pub const COARSE_INTERVAL: u64 = 1 << 30;
 const CPUS_PER_RING: usize = 4;
 /// A ring holds this long a stretch of typical samples, for when memprof waits for a CPU or a disk.
 const RING_SLACK_MS: u64 = 60;
@@ -20,7 +22,7 @@ const MIN_RING_BYTES: u64 = 2 << 20;
 const MAX_RING_BYTES: u64 = 32 << 20;
 
 pub fn plan(options: &Options, system: &System) -> Result<Plan> {
-    let has = |slot| options.events.iter().any(|spec| spec.slot == slot);
+    let has = |slot| options.has(slot);
     let may_read_user = !system.release().user_reads_can_hang();
     let user_stack = match (options.frames, options.unwind) {
         (Frames::Kernel, _) => user_stack::NONE,
@@ -34,8 +36,8 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
     let frames = follows_pages
         .then(|| system.page_frames().context("cannot read /proc/zoneinfo. Leave page-live and page-peak out of -e"));
     // An interval that was asked for never widens, so expect as many stacks as a CPU can take.
-    let traced_rate =
-        if options.page_interval.or(options.heap_interval).is_some() { 20_000 } else { TRACEPOINT_SAMPLES_PER_SECOND };
+    let is_fine = options.page_interval.or(options.heap_interval).is_some_and(|bytes| bytes < COARSE_INTERVAL);
+    let traced_rate = if is_fine && !options.is_continuous { 20_000 } else { TRACEPOINT_SAMPLES_PER_SECOND };
     let (rings, ring_bytes) =
         rings(system.online_cpus().len(), perf_events * options.frequency_hz + traced * traced_rate);
     let settings = Settings {
@@ -43,7 +45,11 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         page_interval: options.page_interval.unwrap_or(DEFAULT_PAGE_INTERVAL),
         page_size: rustix::param::page_size() as u64,
         wake_bytes: ring_bytes / 8,
-        page_interval_widens: options.page_interval.is_none().into(),
+        page_widening: match options.page_interval {
+            _ if options.is_continuous => widening::BY_SITE,
+            Some(_) => widening::NEVER,
+            None => widening::BY_CPU,
+        },
         scope: options.target.scope(),
         launcher_tid: launch::own_tid(),
         pid_namespace: system.own_pid_namespace().unwrap_or(0),

@@ -1,12 +1,13 @@
 //! Drives a capture until its target ends, its time is up, or a signal comes.
 
+use std::ffi::OsString;
 use std::future::pending;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Result;
-use memprof_common::slot;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
 use super::heap::Heap;
 use super::{Capture, Launched, Target};
@@ -14,9 +15,6 @@ use crate::model::Recording;
 use crate::runtimes::Leftovers;
 use crate::sys::readiness::Watch;
 
-const TICK: Duration = Duration::from_millis(100);
-/// Long blocks need their stacks fetched before they end.
-const TICK_WITH_OFF_CPU: Duration = Duration::from_millis(25);
 /// A change wakes memprof at once, for the sake of new files. After one that brought none, the next may wait.
 const REST_AFTER_NOTHING_NEW: Duration = Duration::from_millis(2);
 
@@ -33,7 +31,7 @@ pub struct Finished {
     pub ending: Ending,
     pub command: Option<Launched>,
     /// Files that are removed when this is dropped, which should be once the command has ended.
-    _leftovers: (Leftovers, Heap),
+    pub(super) _leftovers: (Leftovers, Heap),
 }
 
 /// From its creation on, SIGINT and SIGTERM no longer end memprof by themselves.
@@ -55,6 +53,12 @@ impl Signals {
     }
 }
 
+/// Why sampling has paused.
+pub enum Woken<T> {
+    Ended(Ending),
+    By(T),
+}
+
 async fn readable_after(watch: &Watch, moment: Option<Instant>) {
     if let Some(moment) = moment {
         sleep_until(moment).await;
@@ -63,50 +67,43 @@ async fn readable_after(watch: &Watch, moment: Option<Instant>) {
 }
 
 impl Capture {
-    /// Calls `started` once it samples.
-    pub async fn run(mut self, signals: &mut Signals, started: impl FnOnce()) -> Result<Finished> {
+    /// Starts sampling, and launches the command if there is one.
+    pub fn begin(&mut self) -> Result<()> {
         self.start()?;
-        let deadline = self.options.duration.and_then(|duration| Instant::now().checked_add(duration));
-        let mut command = match &self.options.target {
-            Target::Command(program, arguments) => {
-                self.pipeline.scheduling.watch_cgroup_of(std::process::id());
-                let command = Launched::start(program, arguments, &self.environment)?;
-                self.pipeline.collector.processes.expect(command.pid());
-                Some(command)
-            }
-            _ => None,
-        };
-        started();
-        let ending = self.sample_until_end(signals, deadline, command.as_mut()).await?;
-        let end_ns = self.stop();
-        if let Some(command) = &mut command {
-            command.note_descendants(&self.system, self.survivors());
+        if let Target::Command(program, arguments) = &self.options.target {
+            self.pipeline.scheduling.iter_mut().for_each(|sums| sums.watch_cgroup_of(std::process::id()));
+            let command = Launched::start(program, arguments, &self.environment)?;
+            self.expect(command.pid());
+            self.command = Some(command);
         }
-        let heap = std::mem::take(&mut self.pipeline.heap);
-        let (recording, leftovers) = self.finish(end_ns);
-        Ok(Finished { recording, ending, command, _leftovers: (leftovers, heap) })
+        Ok(())
     }
 
-    async fn sample_until_end(
-        &mut self,
-        signals: &mut Signals,
-        deadline: Option<Instant>,
-        mut command: Option<&mut Launched>,
-    ) -> Result<Ending> {
+    /// What a command that this thread launches needs in its environment.
+    pub fn environment(&self) -> &[(OsString, OsString)] {
+        &self.environment
+    }
+
+    /// Follows a command that this thread has just launched.
+    pub fn expect(&mut self, pid: u32) {
+        self.pipeline.collector.processes.expect(pid);
+    }
+
+    /// Handles samples until `wake` is ready. Nothing is lost if the next call follows soon.
+    pub async fn sample_until<T>(&mut self, signals: &mut Signals, wake: impl Future<Output = T>) -> Result<Woken<T>> {
         let rings = Watch::new(self.rings.descriptors())?;
         let mut changes = Watch::new(self.pipeline.cpus.descriptors())?;
-        let mut ticks = interval(if self.has(slot::OFF_CPU) { TICK_WITH_OFF_CPU } else { TICK });
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut rest_until, mut more, mut census_at) = (None, false, Instant::now());
+        let (mut rest_until, mut more, mut wake) = (None, false, pin!(wake));
         loop {
-            let exited =
-                async { if let Some(command) = &mut command { command.exited().await } else { pending().await } };
+            let ([tick_at, census_at], deadline, command) = (self.due, self.deadline, &mut self.command);
+            let exited = async { if let Some(command) = command { command.exited().await } else { pending().await } };
             let time_is_up =
                 async { if let Some(deadline) = deadline { sleep_until(deadline).await } else { pending().await } };
             tokio::select! {
-                ending = signals.next() => return Ok(ending),
-                () = exited => return Ok(Ending::TargetEnded),
-                () = time_is_up => return Ok(Ending::TimeIsUp),
+                value = &mut wake => return Ok(Woken::By(value)),
+                ending = signals.next() => return Ok(Woken::Ended(ending)),
+                () = exited => return Ok(Woken::Ended(Ending::TargetEnded)),
+                () = time_is_up => return Ok(Woken::Ended(Ending::TimeIsUp)),
                 () = rings.readable() => more = self.drain(),
                 () = tokio::task::yield_now(), if more => more = self.drain(),
                 () = readable_after(&changes, rest_until) => {
@@ -115,14 +112,15 @@ impl Capture {
                     let is_news = self.pipeline.collector.processes.files.opened() != opened;
                     rest_until = (!is_news).then(|| Instant::now() + REST_AFTER_NOTHING_NEW);
                 }
-                () = sleep_until(census_at) => census_at = (census_at + self.take_census()).max(Instant::now()),
-                _ = ticks.tick() => {
+                () = sleep_until(census_at) => self.due[1] = (census_at + self.take_census()).max(Instant::now()),
+                () = sleep_until(tick_at) => {
+                    self.due[0] = (tick_at + Duration::from_nanos(self.pace.tick_ns)).max(Instant::now());
                     more = self.drain();
                     if self.tick() {
                         changes = Watch::new(self.pipeline.cpus.descriptors())?;
                     }
                     if self.target_has_ended() {
-                        return Ok(Ending::TargetEnded);
+                        return Ok(Woken::Ended(Ending::TargetEnded));
                     }
                 }
             }

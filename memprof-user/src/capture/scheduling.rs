@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use memprof_common::{ThreadEnd, stage};
 
+use super::tasks::ProcessId;
 use crate::model::Scheduling;
 use crate::procfs::{System, ThreadTimes};
 use crate::sys::clock;
@@ -17,8 +18,8 @@ const START_ROUNDING_NS: u64 = 20_000_000;
 const EXIT_NS: u64 = 5_000_000_000;
 const MAX_CGROUPS: usize = 256;
 
-/// How long the scheduler says that each process ran, by its id and start time.
-pub type Charged = HashMap<(u32, u64), u64>;
+/// How long the scheduler says that each process ran.
+pub type Charged = HashMap<ProcessId, u64>;
 
 pub struct SchedulingSums {
     system: System,
@@ -66,7 +67,7 @@ impl SchedulingSums {
 
     pub fn thread_ended(&mut self, end: &ThreadEnd) {
         let (key, now) = ((end.kernel_tid, end.start_ns), ThreadTimes { ran_ns: end.ran_ns, waited_ns: end.waited_ns });
-        let process = (end.process.pid, end.process.start_ns);
+        let process = ProcessId::new(end.process.pid, end.process.start_ns);
         if end.stage == stage::EXITING {
             let before =
                 if end.start_ns >= self.start_ns { Some(ThreadTimes::default()) } else { self.before.remove(&end.tid) };
@@ -80,7 +81,7 @@ impl SchedulingSums {
         }
     }
 
-    fn add(&mut self, process: (u32, u64), before: ThreadTimes, now: ThreadTimes, lived_ns: u64) {
+    fn add(&mut self, process: ProcessId, before: ThreadTimes, now: ThreadTimes, lived_ns: u64) {
         *self.ran_ns.entry(process).or_default() += now.ran_ns.saturating_sub(before.ran_ns);
         self.times.ran_ns += now.ran_ns.saturating_sub(before.ran_ns);
         self.times.waited_ns += now.waited_ns.saturating_sub(before.waited_ns);
@@ -110,7 +111,7 @@ impl SchedulingSums {
             // A thread that joined the target later brings along times from outside it, and is left out.
             let newborn = (age_ns <= duration_ns + START_ROUNDING_NS).then(ThreadTimes::default);
             if let Some(before) = self.before.get(&tid).copied().or(newborn) {
-                self.add((pid, system.start_ns(pid).unwrap_or(0)), before, now, age_ns.min(duration_ns));
+                self.add(ProcessId::new(pid, system.start_ns(pid).unwrap_or(0)), before, now, age_ns.min(duration_ns));
             }
         }
         self.tidy(end_ns);

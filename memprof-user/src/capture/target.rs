@@ -38,6 +38,10 @@ impl Target {
         })
     }
 
+    pub fn is_command(&self) -> bool {
+        matches!(self, Self::Command(..))
+    }
+
     pub fn scope(&self) -> u32 {
         match self {
             Self::Command(..) => scope::COMMAND,

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use crate::model::{CpuPoint, Point};
+use super::tasks::ProcessId;
+use crate::model::{CpuPoint, PagingPoint, Point};
 use crate::procfs::System;
 
 /// When a run has had this many readings, the pace halves and so does what is kept.
 const MAX_POINTS: u64 = 2048;
 /// Each process adds this much to the time between readings, which holds their cost at about a hundredth of a CPU.
 const PACE_PER_PROCESS_NS: u64 = 500_000;
-pub const SYSTEM_PERIOD_NS: u64 = 100_000_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
@@ -22,12 +22,13 @@ pub struct Reading {
 
 #[derive(Default)]
 pub struct Timelines {
-    pub by_process: HashMap<u32, Vec<Point>>,
+    pub by_process: HashMap<ProcessId, Vec<Point>>,
     pub system: Vec<CpuPoint>,
+    pub paging: Vec<PagingPoint>,
 }
 
 impl Timelines {
-    pub fn add(&mut self, process: u32, point: Point) {
+    pub fn add(&mut self, process: ProcessId, point: Point) {
         let points = self.by_process.entry(process).or_default();
         // A flat stretch needs only its ends.
         if points
@@ -43,11 +44,22 @@ impl Timelines {
         points.push(point);
     }
 
-    pub fn read_system(&mut self, system: &System, since_start_ns: u64) {
-        let is_due = self.system.last().is_none_or(|last| since_start_ns >= last.time_ns + SYSTEM_PERIOD_NS * 4 / 5);
+    pub fn read_system(&mut self, system: &System, since_start_ns: u64, period_ns: u64) {
+        let is_due = self.system.last().is_none_or(|last| since_start_ns >= last.time_ns + period_ns * 4 / 5);
         if let Some([user, system, idle]) = is_due.then(|| system.cpu_ticks()).flatten() {
             self.system.push(CpuPoint { time_ns: since_start_ns, user, system, idle });
         }
+    }
+
+    pub fn read_paging(&mut self, system: &System, since_start_ns: u64) {
+        self.paging.extend(system.paging().map(|counts| PagingPoint { time_ns: since_start_ns, counts }));
+    }
+
+    /// The machine's latest readings are also the first of the next window.
+    pub fn close(&mut self) -> Self {
+        let system = self.system.last().map(|&last| CpuPoint { time_ns: 0, ..last }).into_iter().collect();
+        let paging = self.paging.last().map(|&last| PagingPoint { time_ns: 0, ..last }).into_iter().collect();
+        std::mem::replace(self, Self { system, paging, by_process: HashMap::new() })
     }
 }
 

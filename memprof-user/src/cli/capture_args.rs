@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
-use super::print::say;
-use crate::capture::{self, Capture, Frames, Options, Signals, Target, Unwind};
+use super::print::{self, say};
+use crate::capture::{self, Capture, Frames, Options, Signals, Target, Unwind, Woken};
 use crate::model::Recording;
 use crate::procfs::System;
 use crate::render::text::clipped;
@@ -137,6 +137,7 @@ impl CaptureArgs {
             frames,
             attaches,
             duration: self.duration,
+            is_continuous: false,
         })
     }
 
@@ -159,19 +160,17 @@ pub async fn record(
     save: impl FnOnce(&Recording) -> Result<String>,
 ) -> Result<u8> {
     // A command has the terminal to itself.
-    let progress =
-        if matches!(options.target, Target::Command(..)) { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
-    let capture = Capture::prepare(options)?;
-    progress.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
-    let message = format!("recording {}; Ctrl-C ends it", clipped(capture.target(), 50));
-    let started = || {
-        log::info!("sampling");
-        if !progress.is_hidden() {
-            progress.set_message(message);
-            progress.enable_steady_tick(Duration::from_millis(250));
-        }
-    };
-    let finished = capture.run(signals, started).await?;
+    let progress = if options.target.is_command() { ProgressBar::hidden() } else { print::spinner() };
+    let mut capture = Capture::prepare(options)?;
+    capture.begin()?;
+    log::info!("sampling");
+    if !progress.is_hidden() {
+        progress.set_message(format!("recording {}; Ctrl-C ends it", clipped(capture.target(), 50)));
+        progress.enable_steady_tick(Duration::from_millis(250));
+    }
+    let Woken::Ended(ending) =
+        capture.sample_until(signals, std::future::pending::<std::convert::Infallible>()).await?;
+    let finished = capture.end(ending);
     progress.finish_and_clear();
     let saved = save(&finished.recording);
     let waiting = || say("memprof: waiting for the command to stop; one more Ctrl-C kills it\n");

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::print;
 use crate::capture::host::{self, Check, Status};
-use crate::capture::{self, Capture, Frames, Options, Target, Unwind};
+use crate::capture::{self, Capture, Options, Target};
 use crate::procfs::System;
 
 #[derive(clap::Args)]
@@ -41,17 +41,8 @@ pub fn run(args: &Args) -> Result<u8> {
 
 /// Loads every program and opens the perf events, without starting either.
 fn programs() -> Result<Check> {
-    let options = Options {
-        target: Target::Processes(Vec::new()),
-        events: capture::select(&["cpu,pages,heap,off-cpu".to_owned()])?,
-        frequency_hz: 99,
-        page_interval: None,
-        heap_interval: None,
-        unwind: Unwind::Auto,
-        frames: Frames::Both,
-        attaches: false,
-        duration: None,
-    };
+    let options =
+        Options::new(Target::Processes(Vec::new()), capture::select(&["cpu,pages,heap,off-cpu".to_owned()])?, 99);
     Ok(match Capture::prepare(options) {
         Ok(_) => Check::ok("bpf", "the programs load, and perf events open"),
         Err(error) => {

@@ -1,10 +1,12 @@
 //! The command line: one file for each verb. Only here is anything printed or an exit code chosen.
 
+mod benchmarks;
 mod capture_args;
 mod doctor;
 mod experiment;
 mod export;
 mod flamegraph;
+mod gate;
 mod heap_library;
 mod info;
 mod manual;
@@ -13,6 +15,7 @@ mod print;
 mod profile;
 mod record;
 mod report;
+mod settings;
 mod source;
 mod timeline;
 mod top;
@@ -62,6 +65,8 @@ enum Verb {
     Timeline(timeline::Args),
     /// Run small workloads that use memory in known ways, and plot them
     Experiment(experiment::Args),
+    /// Judge a build against an earlier one, and name the functions that have regressed
+    Gate(gate::Args),
     /// Write the library that a service has to start with for --heap
     HeapLibrary(heap_library::Args),
     /// Say what works on this machine, and how to fix what does not
@@ -88,6 +93,7 @@ fn run(verb: Verb) -> Result<u8> {
         Verb::Export(args) => export::run(&args).map(|()| 0),
         Verb::Timeline(args) => timeline::run(&args).map(|()| 0),
         Verb::Experiment(args) => experiment::run(&args),
+        Verb::Gate(args) => gate::run(&args),
         Verb::HeapLibrary(args) => heap_library::run(&args).map(|()| 0),
         Verb::Completions { shell } => manual::completions(shell, Cli::command()).map(|()| 0),
         Verb::Man => manual::man(Cli::command()).map(|()| 0),

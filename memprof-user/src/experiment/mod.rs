@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 pub use workload::perform;
 
-use crate::capture::{self, Frames, Options, Target, Unwind};
+use crate::capture::{self, Options, Target};
 
 /// The hidden verb that performs one.
 pub const VERB: &str = "perform-experiment";
@@ -93,16 +93,11 @@ impl Experiment {
     /// Records it with every block and every page.
     pub fn options(&self) -> Result<Options> {
         let arguments: Vec<OsString> = vec![VERB.into(), serde_json::to_string(self)?.into()];
+        let target = Target::Command(std::env::current_exe()?.into(), arguments);
         Ok(Options {
-            target: Target::Command(std::env::current_exe()?.into(), arguments),
-            events: capture::select(&["cpu,pages,heap".to_owned()])?,
-            frequency_hz: 499,
             page_interval: Some(rustix::param::page_size() as u64),
             heap_interval: Some(1),
-            unwind: Unwind::Auto,
-            frames: Frames::Both,
-            attaches: false,
-            duration: None,
+            ..Options::new(target, capture::select(&["cpu,pages,heap".to_owned()])?, 499)
         })
     }
 }

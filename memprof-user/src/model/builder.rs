@@ -28,8 +28,10 @@ impl Builder {
         intern(&mut self.tasks, task)
     }
 
-    pub fn module(&mut self, module: Module) -> u32 {
-        intern(&mut self.modules, module)
+    pub fn module(&mut self, module: &Module) -> u32 {
+        self.modules
+            .get_index_of(module)
+            .map_or_else(|| intern(&mut self.modules, module.clone()), |index| index as u32)
     }
 
     pub fn function(&mut self, function: Function) -> u32 {

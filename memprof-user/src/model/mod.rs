@@ -5,6 +5,7 @@
 
 mod builder;
 mod event;
+pub mod gate;
 mod merge;
 pub mod pprof;
 mod time;
@@ -14,7 +15,7 @@ use std::collections::BTreeMap;
 
 pub use builder::Builder;
 pub use event::*;
-pub use merge::merge;
+pub use merge::{Merger, merge};
 use serde::{Deserialize, Serialize};
 pub use time::*;
 pub use validate::{Invalid, MAX_DEPTH};
@@ -35,6 +36,11 @@ pub struct Recording {
     pub history: Vec<Sample>,
     /// The whole machine's CPU time.
     pub system: Vec<CpuPoint>,
+    /// The whole machine's paging.
+    pub paging: Vec<PagingPoint>,
+    pub snapshots: Vec<Snapshot>,
+    /// The stretches of time between windows for which there is none.
+    pub breaks: Vec<[u64; 2]>,
     pub marks: Vec<Mark>,
     pub losses: Vec<Loss>,
     /// What was skipped or changed while recording, and why: one line each.
@@ -52,6 +58,10 @@ pub struct Run {
     pub architecture: String,
     pub cpus: u32,
     pub frequency_hz: u64,
+    /// How often the rate of every event was halved to keep within a budget. Values are scaled up already.
+    pub halvings: u32,
+    /// The same in the windows of one run of the agent, and 0 elsewhere.
+    pub series: u64,
     pub start_unix_ns: u64,
     /// The same moment on the monotonic clock, which some traces go by.
     pub start_monotonic_ns: u64,
@@ -88,7 +98,10 @@ pub struct Cost {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Process {
+    /// 0 where it stands for all of one name that have ended, or that had no sample.
     pub pid: u32,
+    /// When it started, since boot and to a hundredth of a second.
+    pub start_ns: u64,
     /// Its latest name.
     pub name: String,
     /// By event, the totals that were counted exactly rather than sampled.

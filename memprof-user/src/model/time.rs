@@ -1,5 +1,7 @@
 //! What a recording says about moments, as opposed to stacks. Times count from its start.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub const OOM_KILL: &str = "oom-kill";
@@ -44,6 +46,25 @@ impl CpuPoint {
         let all: f64 = ticks.iter().sum();
         (all > 0.0).then(|| ticks.map(|ticks| ticks / all))
     }
+}
+
+/// The pages that the machine has reclaimed and swapped since it booted, and its faults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PagingPoint {
+    pub time_ns: u64,
+    /// In the order of [`PAGING`].
+    pub counts: [u64; 5],
+}
+
+pub const PAGING: [&str; 5] = ["reclaimed", "swapped in", "swapped out", "faults", "major faults"];
+
+/// What the kernel said of the machine at one moment, by the name of the file that it is shown as.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    pub time_ns: u64,
+    pub files: BTreeMap<String, String>,
 }
 
 // Both are stored without their field names.

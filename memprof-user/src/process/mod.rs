@@ -101,6 +101,8 @@ pub struct Processes {
     lineages: HashMap<u32, Lineage>,
     /// Whether any process may turn out to be in the target, and not only descendants of known ones.
     follows_all: bool,
+    /// Whether a program's files are opened only once it is sampled, and not at first sight.
+    pub is_lazy: bool,
     /// The latest period in which records were lost.
     gap_ns: Option<(u64, u64)>,
 }
@@ -108,7 +110,7 @@ pub struct Processes {
 impl Processes {
     pub fn new(system: System, follows_all: bool, max_open_files: usize) -> Self {
         let files = Files::new(system.clone(), max_open_files);
-        Self { system, files, news: Vec::new(), lineages: HashMap::new(), follows_all, gap_ns: None }
+        Self { system, files, news: Vec::new(), lineages: HashMap::new(), follows_all, is_lazy: false, gap_ns: None }
     }
 
     /// Follows a process whose exec is among the changes to come.
@@ -248,7 +250,7 @@ impl Processes {
     fn exec(&mut self, pid: u32, time_ns: u64) {
         if self.follows_all || self.followed(pid).is_some() {
             let lineage = self.lineages.entry(pid).or_default();
-            lineage.is_announced = lineage.is_target;
+            lineage.is_announced = lineage.is_target && !self.is_lazy;
             self.news.extend(lineage.is_target.then_some((pid, News::Exec)));
             // A process that is gone already most likely kept the root that it had.
             let root = self.files.root_of(pid).or_else(|| lineage.programs.last()?.root.clone());
@@ -267,7 +269,7 @@ impl Processes {
         let mapping = backed(&mut self.files, program.root.as_ref(), mapped, time_ns, time_ns);
         // At first sight, since a short-lived process's file may be deleted before its samples are read.
         let is_targets_file = lineage.is_target && mapping.source.is_some();
-        if is_targets_file {
+        if is_targets_file && (lineage.is_announced || !self.is_lazy) {
             self.news.extend(open(&mut self.files, pid, &mapping));
         }
         Some(program.image.map(mapping) && is_targets_file)

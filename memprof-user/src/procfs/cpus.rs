@@ -25,6 +25,18 @@ impl System {
         cpu_list(&self.text("sys/devices/system/cpu/online").unwrap_or_default())
     }
 
+    /// What the first CPU calls itself.
+    pub fn processor(&self) -> String {
+        let text = self.text("proc/cpuinfo").unwrap_or_default();
+        let fields = text.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(':'));
+        let naming = ["model name", "cpu family", "model", "CPU implementer", "CPU part"];
+        fields
+            .filter(|(key, _)| naming.contains(&key.trim()))
+            .map(|(_, value)| value.trim())
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
     /// The units that serve only some of the CPUs, as on machines with performance and efficiency cores.
     pub fn core_pmus(&self) -> Vec<Pmu> {
         let entries = std::fs::read_dir(self.path("sys/bus/event_source/devices")).into_iter().flatten().flatten();

@@ -26,6 +26,14 @@ impl System {
         Some((end.checked_sub(first)?, present))
     }
 
+    /// Since boot: the pages reclaimed, swapped in and swapped out, the faults, and the major ones among them.
+    pub fn paging(&self) -> Option<[u64; 5]> {
+        let text = self.text("proc/vmstat")?;
+        let count = |key| super::keyed_number(&text, key).unwrap_or(0);
+        let reclaimed = count("pgsteal_anon") + count("pgsteal_file");
+        Some([reclaimed, count("pswpin"), count("pswpout"), count("pgfault"), count("pgmajfault")])
+    }
+
     /// The clock ticks that all CPUs have spent in user code, in the kernel, and idle. Stolen time is in none of them.
     pub fn cpu_ticks(&self) -> Option<[u64; 3]> {
         let text = self.text("proc/stat")?;

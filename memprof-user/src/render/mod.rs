@@ -4,6 +4,7 @@ pub mod change;
 pub mod chrome;
 pub mod flame;
 pub mod folded;
+pub mod gate;
 pub mod html;
 pub mod info;
 pub mod pprof;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::code_map::{self, CodeMap, Owner};
 use super::jvm::Attachment;
-use super::{Names, Policy, Ticket};
+use super::{Policy, Ticket};
 use crate::process::{Root, SourceLine};
 use crate::procfs::System;
 use crate::sys::clock;
@@ -66,7 +66,7 @@ struct Jit {
     named: HashMap<Rc<str>, Ticket>,
     /// Addresses that the map does not cover yet.
     waiting: HashMap<u64, Ticket>,
-    tickets: Vec<Ticket>,
+    has_samples: bool,
     /// The working directory of a launched process.
     directory: Option<OwnedFd>,
     is_launched: bool,
@@ -87,20 +87,19 @@ pub struct Jits {
     policy: Policy,
     /// `None` for a process that was gone before anything could be learnt of it.
     by_pid: HashMap<u32, Option<Jit>>,
-    unchained: BTreeSet<Ticket>,
-    nameless: Option<Ticket>,
+    nameless: Ticket,
 }
 
 impl Jits {
     pub fn new(system: System, policy: Policy) -> Self {
-        Self { system, policy, by_pid: HashMap::new(), unchained: BTreeSet::new(), nameless: None }
+        Self { system, policy, by_pid: HashMap::new(), nameless: Ticket::default() }
     }
 
     fn start(system: &System, pid: u32, root: Option<Arc<Root>>) -> Option<Jit> {
         let age_ns = clock::boot_ns().saturating_sub(system.start_ns(pid)?);
         let start_unix_ns = clock::unix_ns().saturating_sub(age_ns + CLOCK_SLACK_NS) as i64;
         let owner = Owner { pid, identity: system.identity(pid)?, root: root?, start_unix_ns };
-        let (map, file, look_again_ns, attachment, named, waiting, tickets, directory, is_launched) =
+        let (map, file, look_again_ns, attachment, named, waiting, has_samples, directory, is_launched) =
             Default::default();
         Some(Jit {
             owner,
@@ -112,7 +111,7 @@ impl Jits {
             keeps_frame_pointers: true,
             named,
             waiting,
-            tickets,
+            has_samples,
             directory,
             is_launched,
         })
@@ -142,22 +141,21 @@ impl Jits {
         address: u64,
         time_ns: u64,
         root: impl FnOnce() -> Option<Arc<Root>>,
-        names: &mut Names,
         notes: &mut BTreeSet<String>,
     ) -> Ticket {
         let Some(jit) = self.by_pid.entry(pid).or_insert_with(|| Self::start(&self.system, pid, root())) else {
-            return *self.nameless.get_or_insert_with(|| names.ticket(None));
+            return self.nameless.clone();
         };
         if time_ns > jit.map.complete_ns && !jit.compiler.needs_asking() {
-            jit.refresh(false, names, notes);
+            jit.refresh(false, notes);
         }
-        jit.ticket(address, time_ns, names)
+        jit.ticket(address, time_ns)
     }
 
-    pub fn tidy(&mut self, now_ns: u64, names: &mut Names, notes: &mut BTreeSet<String>) {
+    pub fn tidy(&mut self, now_ns: u64, notes: &mut BTreeSet<String>) {
         for jit in self.by_pid.values_mut().flatten() {
             if !jit.waiting.is_empty() {
-                jit.refresh(false, names, notes);
+                jit.refresh(false, notes);
             }
             // Only if there are samples to name: a JVM pauses its compilers to answer.
             if let Some(attachment) = jit.attachment.as_mut().filter(|_| !jit.waiting.is_empty()) {
@@ -168,43 +166,58 @@ impl Jits {
     }
 
     /// For a process that is gone.
-    pub fn retire(&mut self, pid: u32, names: &mut Names, notes: &mut BTreeSet<String>) {
+    pub fn retire(&mut self, pid: u32, notes: &mut BTreeSet<String>) {
         if let Some(mut jit) = self.by_pid.remove(&pid).flatten() {
-            jit.conclude(&mut self.unchained, names, notes);
+            jit.conclude(notes);
             jit.remove_launch_files();
         }
     }
 
-    pub fn finish(mut self, names: &mut Names, notes: &mut BTreeSet<String>) -> (BTreeSet<Ticket>, Leftovers) {
-        let mut jits: Vec<_> = self.by_pid.into_values().flatten().collect();
+    /// Names what can be named without waiting.
+    pub fn name_tickets(&mut self, notes: &mut BTreeSet<String>) {
+        for jit in self.by_pid.values_mut().flatten().filter(|jit| jit.has_samples) {
+            jit.refresh(false, notes);
+            jit.explain(notes);
+        }
+    }
+
+    pub fn shrink(&mut self) {
+        for jit in self.by_pid.values_mut().flatten() {
+            jit.named.retain(|_, ticket| ticket.is_in_use());
+            jit.waiting.retain(|_, ticket| ticket.is_in_use());
+            jit.has_samples = false;
+        }
+    }
+
+    pub fn finish(&mut self, notes: &mut BTreeSet<String>) -> Leftovers {
+        let mut jits: Vec<_> = self.by_pid.drain().filter_map(|(_, jit)| jit).collect();
         for jit in jits.iter_mut().filter(|jit| !jit.waiting.is_empty()) {
             jit.attachment.as_mut().map(Attachment::ask);
         }
         let deadline = Instant::now() + LAST_ANSWERS;
         for jit in &mut jits {
             jit.attachment.iter_mut().for_each(|attachment| attachment.wait_until(deadline));
-            jit.conclude(&mut self.unchained, names, notes);
+            jit.conclude(notes);
         }
-        (self.unchained, Leftovers(jits))
+        Leftovers(jits)
     }
 }
 
 impl Jit {
-    fn ticket(&mut self, address: u64, time_ns: u64, names: &mut Names) -> Ticket {
-        let mut issue = |name| {
-            self.tickets.push(names.ticket(name));
-            self.tickets[self.tickets.len() - 1]
+    fn ticket(&mut self, address: u64, time_ns: u64) -> Ticket {
+        let name = self.map.name_at(address, time_ns).filter(|_| time_ns <= self.map.complete_ns);
+        let ticket = match name {
+            Some(name) => self.named.entry(Rc::clone(name)).or_default(),
+            None => self.waiting.entry(address).or_default(),
         };
-        match self.map.name_at(address, time_ns).filter(|_| time_ns <= self.map.complete_ns) {
-            Some(name) => {
-                *self.named.entry(Rc::clone(name)).or_insert_with(|| issue(Some(self.compiler.source_line(name))))
-            }
-            None => *self.waiting.entry(address).or_insert_with(|| issue(None)),
-        }
+        name.filter(|_| ticket.name().is_none()).inspect(|name| ticket.set_name(self.compiler.source_line(name)));
+        ticket.set_unchained(!self.keeps_frame_pointers);
+        self.has_samples = true;
+        ticket.clone()
     }
 
     /// Takes in what is new, from the JVM's answers or from the file.
-    fn refresh(&mut self, is_last: bool, names: &mut Names, notes: &mut BTreeSet<String>) {
+    fn refresh(&mut self, is_last: bool, notes: &mut BTreeSet<String>) {
         let mut is_news = false;
         for answer in self.attachment.iter_mut().flat_map(Attachment::answers) {
             match answer {
@@ -223,9 +236,10 @@ impl Jit {
             is_news |= self.read_file(now_ns);
         }
         if is_news || is_last {
-            self.waiting.retain(|&address, &mut ticket| {
+            self.waiting.retain(|&address, ticket| {
+                ticket.set_unchained(!self.keeps_frame_pointers);
                 let name = self.map.name_at(address, u64::MAX);
-                name.inspect(|name| names.set(ticket, self.compiler.source_line(name))).is_none()
+                name.inspect(|name| ticket.set_name(self.compiler.source_line(name))).is_none()
             });
         }
     }
@@ -249,14 +263,16 @@ impl Jit {
         whole > 0
     }
 
-    fn conclude(&mut self, unchained: &mut BTreeSet<Ticket>, names: &mut Names, notes: &mut BTreeSet<String>) {
-        if self.tickets.is_empty() {
-            return;
+    fn conclude(&mut self, notes: &mut BTreeSet<String>) {
+        if self.has_samples {
+            self.refresh(true, notes);
+            self.explain(notes);
         }
-        self.refresh(true, names, notes);
+    }
+
+    fn explain(&self, notes: &mut BTreeSet<String>) {
         notes.extend(self.compiler.without_map().filter(|_| self.map.complete_ns == 0).map(str::to_owned));
         if !self.keeps_frame_pointers {
-            unchained.extend(&self.tickets);
             notes.insert("Java stacks are incomplete: start the JVM with -XX:+PreserveFramePointer".to_owned());
         }
     }

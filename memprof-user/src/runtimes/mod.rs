@@ -15,7 +15,7 @@ use std::rc::Rc;
 use jit::Jits;
 pub use jit::Leftovers;
 use memprof_common::{Code, GoLayout, ScriptFrame};
-pub use names::{Names, Ticket};
+pub use names::Ticket;
 pub use python::frames_of_blocked_thread;
 
 use crate::process::{Binary, News, Processes};
@@ -71,23 +71,13 @@ pub struct Runtimes {
     told: HashMap<u32, memprof_common::Runtime>,
     python: python::Functions,
     jits: Jits,
-    names: Names,
     notes: BTreeSet<String>,
-}
-
-/// What is left once the recording is over.
-pub struct Outcome {
-    pub names: Names,
-    pub notes: BTreeSet<String>,
-    /// The tickets of code that keeps no frame pointers, under which no stack is whole.
-    pub unchained: BTreeSet<Ticket>,
-    pub leftovers: Leftovers,
 }
 
 impl Runtimes {
     pub fn new(system: System, policy: Policy) -> Self {
-        let (recognised, told, python, names, notes) = Default::default();
-        Self { recognised, told, python, jits: Jits::new(system, policy), names, notes }
+        let (recognised, told, python, notes) = Default::default();
+        Self { recognised, told, python, jits: Jits::new(system, policy), notes }
     }
 
     /// Takes in the news of the processes, and passes what the BPF programs need to know to `tell`.
@@ -113,11 +103,11 @@ impl Runtimes {
                 },
                 News::Exec => None,
                 News::ForkedFrom(parent) => {
-                    self.jits.retire(pid, &mut self.names, &mut self.notes);
+                    self.jits.retire(pid, &mut self.notes);
                     self.told.get(&parent).copied()
                 }
                 News::Gone => {
-                    self.jits.retire(pid, &mut self.names, &mut self.notes);
+                    self.jits.retire(pid, &mut self.notes);
                     None
                 }
             };
@@ -151,22 +141,34 @@ impl Runtimes {
     }
 
     pub fn python_frame(&mut self, frame: &ScriptFrame) -> Ticket {
-        self.python.ticket(frame, &mut self.names)
+        self.python.ticket(frame)
     }
 
     /// For an address in code that no file describes.
     pub fn compiled_code(&mut self, pid: u32, address: u64, time_ns: u64, processes: &Processes) -> Ticket {
-        self.jits.ticket(pid, address, time_ns, || processes.root_of(pid), &mut self.names, &mut self.notes)
+        self.jits.ticket(pid, address, time_ns, || processes.root_of(pid), &mut self.notes)
     }
 
     pub fn tidy(&mut self, now_ns: u64) {
-        self.jits.tidy(now_ns, &mut self.names, &mut self.notes);
+        self.jits.tidy(now_ns, &mut self.notes);
     }
 
-    pub fn finish(mut self) -> Outcome {
-        self.python.finish(&mut self.names);
-        let (unchained, leftovers) = self.jits.finish(&mut self.names, &mut self.notes);
-        Outcome { names: self.names, notes: self.notes, unchained, leftovers }
+    /// Waits for the JVMs' last answers. No samples may follow.
+    pub fn finish(&mut self) -> Leftovers {
+        self.jits.finish(&mut self.notes)
+    }
+
+    /// Names every ticket that can be named now, and returns what there is to say since the last time.
+    pub fn name_tickets(&mut self) -> BTreeSet<String> {
+        self.python.name_tickets();
+        self.jits.name_tickets(&mut self.notes);
+        std::mem::take(&mut self.notes)
+    }
+
+    /// Drops the tickets that nobody has. Says whether Python's functions have to be described again.
+    pub fn shrink(&mut self, max_functions: usize) -> bool {
+        self.jits.shrink();
+        self.python.shrink(max_functions)
     }
 }
 

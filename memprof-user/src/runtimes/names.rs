@@ -1,24 +1,42 @@
 //! Names that may become known only after the samples that need them.
 
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+
+use by_address::ByAddress;
+
 use crate::process::SourceLine;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Ticket(u32);
+#[derive(Debug, Default)]
+struct Slot {
+    name: OnceCell<SourceLine>,
+    is_unchained: Cell<bool>,
+}
 
-#[derive(Default)]
-pub struct Names(Vec<Option<SourceLine>>);
+/// Its clones are the same ticket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Ticket(ByAddress<Rc<Slot>>);
 
-impl Names {
-    pub fn ticket(&mut self, name: Option<SourceLine>) -> Ticket {
-        self.0.push(name);
-        Ticket(self.0.len() as u32 - 1)
+impl Ticket {
+    pub fn name(&self) -> Option<&SourceLine> {
+        self.0.name.get()
     }
 
-    pub fn set(&mut self, ticket: Ticket, name: SourceLine) {
-        self.0[ticket.0 as usize] = Some(name);
+    /// Whether the code keeps no frame pointers, so that no stack under it is whole.
+    pub fn is_unchained(&self) -> bool {
+        self.0.is_unchained.get()
     }
 
-    pub fn take(&mut self, ticket: Ticket) -> Option<SourceLine> {
-        self.0[ticket.0 as usize].take()
+    pub(super) fn set_name(&self, name: SourceLine) {
+        let _ = self.0.name.set(name);
+    }
+
+    pub(super) fn set_unchained(&self, is_unchained: bool) {
+        self.0.is_unchained.set(is_unchained);
+    }
+
+    /// Whether anything else still has it.
+    pub(super) fn is_in_use(&self) -> bool {
+        Rc::strong_count(&self.0) > 1
     }
 }

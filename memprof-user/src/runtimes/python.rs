@@ -11,7 +11,7 @@ use memprof_common::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{Exports, Found, Names, Runtime, Ticket};
+use super::{Exports, Found, Runtime, Ticket};
 use crate::process::{Binary, Root, SourceLine};
 use crate::sys::errand::{self, Subject};
 use crate::sys::{memory, target_file};
@@ -181,6 +181,8 @@ struct Function {
 #[derive(Default)]
 pub struct Functions {
     functions: FxHashMap<u64, Function>,
+    /// From before the BPF programs were last told to describe all again.
+    older: FxHashMap<u64, Function>,
     tickets: FxHashMap<(u64, u32), Ticket>,
     /// The source file that was read last.
     source: HashMap<String, String>,
@@ -207,13 +209,22 @@ impl Functions {
         self.functions.insert(code.key, Function { name, file, first_line: code.first_line, has_old_lines, lines });
     }
 
-    pub fn ticket(&mut self, frame: &ScriptFrame, names: &mut Names) -> Ticket {
-        *self.tickets.entry((frame.key, frame.instruction)).or_insert_with(|| names.ticket(None))
+    pub fn ticket(&mut self, frame: &ScriptFrame) -> Ticket {
+        self.tickets.entry((frame.key, frame.instruction)).or_default().clone()
     }
 
-    pub fn finish(self, names: &mut Names) {
-        for ((key, instruction), ticket) in self.tickets {
-            let Some(Function { name, file, first_line, has_old_lines, lines }) = self.functions.get(&key) else {
+    /// Says whether the functions have to be described again.
+    pub fn shrink(&mut self, max_functions: usize) -> bool {
+        self.tickets.retain(|_, ticket| ticket.is_in_use());
+        let is_full = self.functions.len() > max_functions;
+        self.older = if is_full { std::mem::take(&mut self.functions) } else { FxHashMap::default() };
+        is_full
+    }
+
+    pub fn name_tickets(&self) {
+        for (&(key, instruction), ticket) in self.tickets.iter().filter(|(_, ticket)| ticket.name().is_none()) {
+            let function = self.functions.get(&key).or_else(|| self.older.get(&key));
+            let Some(Function { name, file, first_line, has_old_lines, lines }) = function else {
                 continue;
             };
             // Before its first instruction, a frame's index is -1.
@@ -224,7 +235,7 @@ impl Functions {
             // Every file has a `<module>`, so that name alone would say nothing.
             let file_name = Path::new(file).file_name().unwrap_or_default().display();
             let function = if name.starts_with('<') { format!("{name} ({file_name})") } else { name.clone() };
-            names.set(ticket, SourceLine { function, file: file.clone(), line });
+            ticket.set_name(SourceLine { function, file: file.clone(), line });
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Reads and writes recordings, and reads the formats of other tools.
 
+pub mod baseline;
 mod folded;
 mod native;
 mod pprof;
@@ -41,22 +42,23 @@ pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
 pub fn read(path: &Path) -> Result<Recording> {
     let bytes = bytes::Bytes::from(bytes_of(path)?);
     ensure!(!bytes.is_empty(), "{} is empty, so it is not a recording. `memprof record` makes one", path.display());
+    let mut recording = decode(bytes).with_context(|| format!("cannot read {}", path.display()))?;
+    if recording.run.is_imported && recording.run.target.is_empty() {
+        recording.run.target = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    }
+    Ok(recording)
+}
+
+pub fn decode(bytes: bytes::Bytes) -> Result<Recording> {
     let as_folded = || {
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         (!text.contains('\0')).then(|| folded::decode(&text)).flatten()
     };
     let recording = native::decode(&bytes).or_else(|| pprof::decode(bytes.clone())).or_else(as_folded);
-    let recording = recording.unwrap_or_else(|| {
-        Err(anyhow!("it is not a recording, a pprof profile or folded stacks. `memprof record` makes one"))
-    });
-    let validated = recording.and_then(|mut recording| {
-        recording.validate().map_err(|invalid| anyhow!("it is damaged: {invalid}"))?;
-        if recording.run.is_imported && recording.run.target.is_empty() {
-            recording.run.target = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        }
-        Ok(recording)
-    });
-    validated.with_context(|| format!("cannot read {}", path.display()))
+    let recording =
+        recording.context("it is not a recording, a pprof profile or folded stacks. `memprof record` makes one")??;
+    recording.validate().map_err(|invalid| anyhow!("it is damaged: {invalid}"))?;
+    Ok(recording)
 }
 
 /// For a file that does not say how many samples it has: takes an event's smallest value to be one.

@@ -102,7 +102,7 @@ fn locations<'a>(
     let (mut modules, mut functions, mut locations) = (HashMap::new(), HashMap::new(), FxHashMap::default());
     for mapping in &profile.mappings {
         let module = Module { path: text(mapping.path)?.to_owned(), build_id: text(mapping.build_id)?.to_owned() };
-        modules.insert(mapping.id, (builder.module(module), mapping));
+        modules.insert(mapping.id, (builder.module(&module), mapping));
     }
     for function in &profile.functions {
         let name = text(if function.name == 0 { function.system_name } else { function.name })?.to_owned();

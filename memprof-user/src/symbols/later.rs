@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{Address, Namer, Request};
+use super::{Address, Detail, Namer, Request};
 use crate::model::{Frame, Function, Kind, Recording};
 use crate::process::Elf;
 
@@ -19,7 +19,7 @@ pub fn name_from_directories(recording: &mut Recording, directories: &[PathBuf])
             unnamed.entry(build_id).or_default().push((index, Address { address, function: None }));
         }
     }
-    let namer = Namer::start(super::worker::OWN_PROGRAM.into())?;
+    let mut namer = Namer::start(super::worker::OWN_PROGRAM.into())?;
     for directory in directories {
         ensure!(
             directory.exists(),
@@ -31,14 +31,14 @@ pub fn name_from_directories(recording: &mut Recording, directories: &[PathBuf])
             let (locations, addresses): (Vec<_>, _) = places.iter().copied().unzip();
             let path = std::path::absolute(path)?.into_os_string();
             namer.submit(
-                Request { file: path.clone(), path, root: None, build_id, addresses, use_debug_info: true },
+                Request { file: path.clone(), path, root: None, build_id, addresses, detail: Detail::Lines },
                 locations,
             );
         }
     }
     // A stripped copy may lie beside the debug file, so the fullest answer wins.
     let mut best = BTreeMap::<usize, Vec<super::SourceLine>>::new();
-    for (reply, locations) in namer.finish() {
+    while let Some((reply, locations)) = namer.reply(0) {
         for (location, names) in
             locations.into_iter().zip(reply.names.unwrap_or_default()).filter(|(_, names)| !names.is_empty())
         {

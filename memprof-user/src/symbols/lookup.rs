@@ -11,7 +11,7 @@ use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 
 use super::debuginfod::Client;
 use super::exports::Exports;
-use super::{Address, Names, Request, debug_file, plt};
+use super::{Address, Detail, Names, Request, debug_file, plt};
 use crate::process::{Elf, GoTable, SourceLine, TargetFile, VDSO};
 use crate::sys::target_file::own_path;
 
@@ -26,13 +26,13 @@ pub fn names(request: &Request, servers: &mut Client) -> Result<Names> {
     ensure!(request.build_id.is_empty() || *build_id == request.build_id, "it has been replaced by another build");
     let object = object::File::parse(&*bytes)?;
 
-    let has_own = request.use_debug_info && debug_file::has_usable_dwarf(&object);
-    let separate = (request.use_debug_info && !has_own)
+    let (has_own, wants_lines) = (debug_file::has_usable_dwarf(&object), request.detail == Detail::Lines);
+    let separate = (request.detail != Detail::OwnFunctions && !has_own)
         .then(|| debug_file::find(request, &object).or_else(|| servers.fetch(&request.build_id)))
         .flatten();
     let mut sources: Vec<_> =
-        separate.iter().map(|debug| source(debug, debug_file::file_has_usable_dwarf(debug))).collect();
-    sources.extend(has_own.then(|| source(&file, true)));
+        separate.iter().map(|debug| source(debug, wants_lines && debug_file::file_has_usable_dwarf(debug))).collect();
+    sources.extend((has_own && wants_lines).then(|| source(&file, true)));
     sources.push(source(&file, false));
 
     let symbolizer =

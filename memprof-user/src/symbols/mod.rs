@@ -19,7 +19,6 @@ pub use later::name_from_directories;
 use serde::{Deserialize, Serialize};
 pub use supervisor::Namer;
 
-use crate::model::{Builder, Frame, Function, Kind};
 use crate::process::SourceLine;
 
 /// The addresses of one file that need names.
@@ -33,8 +32,17 @@ pub struct Request {
     /// What the file's build id was when it was sampled.
     pub build_id: Vec<u8>,
     pub addresses: Vec<Address>,
-    /// Off for a second try, after debug information has crashed or hung the worker.
-    pub use_debug_info: bool,
+    pub detail: Detail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Detail {
+    /// With lines and inlined frames, which can take seconds and gigabytes to read.
+    Lines,
+    /// From the symbols of the file, and of its debug file.
+    Functions,
+    /// For a second try, after a debug file has crashed or hung the worker.
+    OwnFunctions,
 }
 
 /// A path that need not be text.
@@ -59,15 +67,6 @@ pub struct Reply {
     /// The worker's CPU time for this file, and its peak size so far.
     pub cpu_ns: u64,
     pub peak_rss_bytes: u64,
-}
-
-/// Enters the frames of one location into a recording.
-pub fn frames(builder: &mut Builder, names: Vec<SourceLine>, kind: Kind) -> Vec<Frame> {
-    let frame = |SourceLine { function: name, file, line }| Frame {
-        function: builder.function(Function { name, file, kind }),
-        line,
-    };
-    names.into_iter().map(frame).collect()
 }
 
 fn build_id_path(build_id: &[u8]) -> Option<PathBuf> {

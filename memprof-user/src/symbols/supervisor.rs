@@ -1,59 +1,62 @@
 //! Feeds the worker process from a thread of its own, so that sampling never waits for names.
 
+use std::collections::VecDeque;
 use std::io::{self, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use super::{Reply, Request, debuginfod, worker};
+use super::{Detail, Reply, Request, debuginfod, worker};
 
 /// For a file with its debug information, on top of the time allowed for downloads.
 const DEADLINE: Duration = Duration::from_secs(30);
 const DEADLINE_WITHOUT_DEBUG_INFO: Duration = Duration::from_secs(5);
-/// Each waiting request holds a file open.
-const MAX_WAITING: usize = 64;
 
-/// `T` travels with a request and comes back with its reply. It keeps the request's files open.
+/// `T` waits with a request and comes back with its reply. It keeps the request's files open.
 pub struct Namer<T> {
-    requests: SyncSender<(Request, T)>,
-    replies: Receiver<(Reply, T)>,
+    requests: Sender<Request>,
+    replies: Receiver<Reply>,
+    companions: VecDeque<T>,
 }
 
-impl<T: Send + 'static> Namer<T> {
+impl<T> Namer<T> {
     /// `program` is memprof, which the worker runs as.
     pub fn start(program: PathBuf) -> io::Result<Self> {
-        let (requests, queue) = mpsc::sync_channel::<(Request, T)>(MAX_WAITING);
-        let (done, replies) = mpsc::channel();
+        let ((requests, queue), (done, replies)) = (mpsc::channel::<Request>(), mpsc::channel());
         std::thread::Builder::new().name("names".into()).spawn(move || {
             let mut worker = Worker::start(&program).ok();
-            for (mut request, companion) in queue {
+            for mut request in queue {
                 let reply = ask(&mut worker, &program, &request, DEADLINE + debuginfod::time_limit()).or_else(|| {
-                    request.use_debug_info = false;
+                    request.detail = Detail::OwnFunctions;
                     ask(&mut worker, &program, &request, DEADLINE_WITHOUT_DEBUG_INFO)
                 });
-                let _ = done.send((reply.unwrap_or_default(), companion));
+                let _ = done.send(reply.unwrap_or_default());
             }
         })?;
-        Ok(Self { requests, replies })
+        Ok(Self { requests, replies, companions: VecDeque::new() })
     }
 
-    pub fn submit(&self, request: Request, companion: T) {
-        let _ = self.requests.send((request, companion));
+    pub fn submit(&mut self, request: Request, companion: T) {
+        let _ = self.requests.send(request);
+        self.companions.push_back(companion);
     }
 
-    /// The replies that are ready.
-    pub fn ready(&self) -> impl Iterator<Item = (Reply, T)> {
-        self.replies.try_iter()
+    /// The next reply if it is ready. It waits for it while more than `outstanding` are due.
+    pub fn reply(&mut self, outstanding: usize) -> Option<(Reply, T)> {
+        let reply = match self.companions.len() {
+            0 => return None,
+            due if due > outstanding => self.replies.recv().unwrap_or_default(),
+            _ => self.replies.try_recv().ok()?,
+        };
+        Some((reply, self.companions.pop_front()?))
     }
 
-    /// Waits for all the remaining replies.
-    pub fn finish(self) -> impl Iterator<Item = (Reply, T)> {
-        drop(self.requests);
-        self.replies.into_iter()
+    pub fn is_idle(&self) -> bool {
+        self.companions.is_empty()
     }
 }
 

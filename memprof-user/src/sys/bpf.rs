@@ -35,3 +35,16 @@ pub fn link_to_perf_event(program: BorrowedFd<'_>, event: RawFd, cookie: u64) ->
     // SAFETY: the call returned a new descriptor, which nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(link as RawFd) })
 }
+
+/// Leaves the mapped rings out of every child, which would count them in its peak resident size.
+pub fn keep_rings_from_children() -> io::Result<()> {
+    for line in std::fs::read_to_string("/proc/self/maps")?.lines().filter(|line| line.ends_with(" anon_inode:bpf-map"))
+    {
+        let mut addresses = line.split(['-', ' ']).map(|address| usize::from_str_radix(address, 16));
+        if let (Some(Ok(start)), Some(Ok(end))) = (addresses.next(), addresses.next()) {
+            // SAFETY: the advice changes nothing in this process, and a child touches no ring before its exec.
+            unsafe { rustix::mm::madvise(start as *mut _, end - start, rustix::mm::Advice::LinuxDontFork) }?;
+        }
+    }
+    Ok(())
+}

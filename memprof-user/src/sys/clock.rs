@@ -19,6 +19,10 @@ pub fn boot_ns() -> u64 {
     read(ClockId::Boottime)
 }
 
+pub fn thread_cpu_ns() -> u64 {
+    read(ClockId::ThreadCPUTime)
+}
+
 pub fn unix_ns() -> u64 {
     read(ClockId::Realtime)
 }

@@ -1,4 +1,4 @@
-//! Reads a process's memory without stopping it.
+//! Reads a process's memory without stopping it, and gives back this one's own.
 
 use std::io::IoSliceMut;
 
@@ -13,4 +13,13 @@ pub fn read(pid: u32, address: u64, length: usize) -> Vec<u8> {
     let read = process_vm_readv(Pid::from_raw(pid as i32), &mut [IoSliceMut::new(&mut bytes)], &[remote]);
     bytes.truncate(read.unwrap_or(0));
     bytes
+}
+
+/// Returns the heap's free pages to the kernel.
+pub fn trim() {
+    // SAFETY: the call has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

@@ -10,5 +10,6 @@ pub mod output;
 pub mod perf;
 pub mod privileges;
 pub mod readiness;
+pub mod run;
 pub mod socket;
 pub mod target_file;

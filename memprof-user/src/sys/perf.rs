@@ -108,7 +108,7 @@ pub enum Change {
     },
 }
 
-/// One CPU's side band. Its descriptor becomes readable with every record.
+/// One CPU's side band.
 pub struct SideBand {
     sampler: Sampler,
     enabled_ns: u64,
@@ -127,11 +127,12 @@ impl Unmapped {
 }
 
 impl SideBand {
-    pub fn open(cpu: u32) -> io::Result<Unmapped> {
+    /// Its descriptor becomes readable with every `wake_bytes` of records.
+    pub fn open(cpu: u32, wake_bytes: u32) -> io::Result<Unmapped> {
         let mut builder = on_cpu(cpu);
         builder.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true).cgroup(true);
         builder.sample(SampleFlag::TIME).sample_id_all(true).clockid(Clock::new(libc::CLOCK_MONOTONIC));
-        builder.wakeup_watermark(1).build().map(Unmapped)
+        builder.wakeup_watermark(wake_bytes as usize).build().map(Unmapped)
     }
 
     /// Whether it has stopped since the last call, as it does for good when its CPU goes offline.

@@ -96,7 +96,8 @@ impl Sites {
         let is_first = arch::LINK.is_some() && addresses.as_ref().is_some_and(|function| function.start == address);
         // glibc's resolver for arm64 tells only at its second instruction what was pushed before its first.
         let early = is_first.then(|| self.look_up(binary, address.wrapping_add(4)).ok().flatten()?.rule.ok()).flatten();
-        let early = early.filter(|rule| rule.restore_of(arch::SP).is_some() && rule.cfa == Cfa::Offset(arch::SP as u8, 0));
+        let early =
+            early.filter(|rule| rule.restore_of(arch::SP).is_some() && rule.cfa == Cfa::Offset(arch::SP as u8, 0));
         let step = match covered.and_then(|covered| covered.map(|covered| early.map_or(covered.rule, Ok)).transpose()) {
             Err(Broken) => Step::Broken,
             Ok(Some(rule)) if rule.return_address() == Some(&Restore::Undefined) => Step::Outermost,

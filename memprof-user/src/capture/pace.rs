@@ -1,0 +1,28 @@
+//! How often a capture does each thing. One that is always on does all of them far less often.
+
+const MS: u64 = 1_000_000;
+const SECOND: u64 = 1000 * MS;
+
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// The rings are read at least this often.
+    pub tick_ns: u64,
+    pub tidy_ns: u64,
+    /// The least time between two readings of the processes' memory.
+    pub census_ns: u64,
+    /// Between two readings of the machine's CPU time. Samples' times are kept no finer.
+    pub system_ns: u64,
+}
+
+impl Pace {
+    pub fn of(options: &super::Options) -> Self {
+        let pace = if options.is_continuous {
+            Self { tick_ns: SECOND, tidy_ns: 5 * SECOND, census_ns: 120 * SECOND, system_ns: SECOND }
+        } else {
+            let census_ns = if options.target.is_command() { 10 * MS } else { 100 * MS };
+            Self { tick_ns: 100 * MS, tidy_ns: SECOND, census_ns, system_ns: 100 * MS }
+        };
+        // Long blocks need their stacks fetched before they end.
+        if options.has(memprof_common::slot::OFF_CPU) { Self { tick_ns: 25 * MS, ..pace } } else { pace }
+    }
+}
