@@ -27,6 +27,7 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("waiting", "waiting", ""),
     ("job", "job", "-fno-builtin"),
     ("job-refactored", "job", "-fno-builtin -DREFACTORED"),
+    ("leaky", "leaky", ""),
     ("as-nobody", "as_nobody", ""),
 ];
 

@@ -89,7 +89,7 @@ impl Scratch {
         note_leaf_callers(sample);
         let [first, second] = core::mem::take(&mut sample.leaf_callers);
         let depth = if sample.stack_depth == 0 { user_register(setting!(layout.regs_sp)) } else { sample.stack_depth };
-        let code = user_register(setting!(layout.regs_ip)) % PAGE | (sample.registers[LINK_REGISTER] % PAGE) << 12;
+        let code = (user_register(setting!(layout.regs_ip)) % PAGE) | (sample.registers[LINK_REGISTER] % PAGE) << 12;
         mix(program, code | (first % PAGE) << 24 | (second % PAGE) << 36 | (depth % PAGE) << 48)
     }
 

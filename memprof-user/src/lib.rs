@@ -3,9 +3,10 @@
 //! Data flows one way:
 //!
 //! ```text
-//! kernel -> bpf, procfs -> capture (process, unwind, symbols, runtimes) -> model -> store -> analysis -> render
+//! kernel -> bpf, procfs -> capture (process, unwind, symbols, runtimes) -> model -> store -> analysis -> render -> push
 //! ```
 
+pub mod agent;
 pub mod analysis;
 pub mod bpf;
 pub mod capture;
@@ -15,6 +16,7 @@ pub mod gate;
 pub mod model;
 pub mod process;
 pub mod procfs;
+pub mod push;
 pub mod render;
 pub mod runtimes;
 mod spelling;

@@ -1,9 +1,11 @@
 //! The measurements behind `cargo xtask bench`. Each prints a Markdown table.
 
+mod agent;
 mod cost;
 mod gate;
 mod measure;
 mod perf;
+mod pyroscope;
 mod readers;
 mod stacks;
 
@@ -19,10 +21,18 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("page", readers::page),
     ("gate", gate::trials),
     ("gate-smallest", gate::smallest),
+    ("agent", agent::cost),
+    ("agent-leak", agent::leak),
+    ("agent-soak", agent::soak),
 ];
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).collect();
+    if let [verb, url] = &wanted[..]
+        && verb == "--pyroscope"
+    {
+        return pyroscope::check(url.trim_end_matches('/'));
+    }
     let names: Vec<_> = BENCHMARKS.iter().map(|&(name, _)| name).collect();
     if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
         eprintln!("there is no benchmark `{unknown}`; choose among {}", names.join(", "));

@@ -90,6 +90,14 @@ const scenarios = {
     assert.equal(await page.locator("img[src=x]").count(), 0);
   },
 
+  // On an agent's windows, with a process that faults all the time.
+  async agent(page) {
+    assert.match(await page.textContent("#charts"), /All CPUs.*reclaimed up to.*swapped out up to.*Faults a second.*all up to [\d.]+[kM]/);
+    assert.match(await page.textContent("#axis"), /\d:\d\d:\d\d/);
+    await page.getByRole("button", { name: "page-alloc" }).click();
+    assert.equal((await functions(page))[0], "churn");
+  },
+
   async open(page) {
     assert.ok((await page.locator("#graph > div").count()) > 10);
     // The frame after the next has been laid out and painted.

@@ -1,5 +1,6 @@
 //! Tests that need compilers or Debian's own programs.
 
+mod agent;
 mod debian;
 mod debug_files;
 mod gate;
@@ -9,6 +10,7 @@ mod memory;
 mod page;
 mod perf_maps;
 mod pprof;
+mod push;
 mod python;
 mod readers;
 mod runtimes;

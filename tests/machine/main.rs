@@ -1,5 +1,6 @@
 //! Tests that change the whole machine, and so refuse to run anywhere but in the project's VMs.
 
+mod agent;
 mod cgroups;
 mod kernel;
 mod memory;

@@ -1,9 +1,11 @@
 //! Runs the memprof binary as a user would, and reads what it writes.
 
+mod agent;
 mod folded;
 mod sandbox;
 mod svg;
 
+pub use agent::with_agent_functions;
 pub use folded::Folded;
 pub use sandbox::{Background, Output, Sandbox};
 pub use svg::{Svg, SvgFrame};

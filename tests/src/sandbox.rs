@@ -236,6 +236,10 @@ impl Background {
         );
     }
 
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.0.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+
     /// Lets a workload that is ready go on, and waits for its end.
     pub fn go(mut self) -> Output {
         self.0.stdin.take().unwrap().write_all(b"go\n").unwrap();

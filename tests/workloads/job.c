@@ -1,5 +1,6 @@
-/* job SIZE [WORK [MEMORY]]: a fixed amount of work and memory, unlike the other workloads. Size 1 takes about 100 ms.
+/* job SIZE [WORK [MEMORY [serve]]]: a fixed amount of work and memory, unlike the other workloads. Size 1 takes about 100 ms.
  * WORK adds that part of all the computing to parse_row, and MEMORY that part of all the memory to build_index.
+ * A job that serves computes again every second, for ever.
  * With -DREFACTORED, one function is renamed and another is merged into its caller. */
 #include <sys/prctl.h>
 
@@ -47,7 +48,8 @@ int main(int argc, char **argv) {
     double bytes = BYTES * (size < 1 ? size : 1);
     load_table((size_t)(bytes * 0.75));
     build_index((size_t)(bytes * (0.25 + memory)));
-    for (int round = 0; round < 4; round++) {
+    for (int round = 0; round < 4 || argc > 4; round += round < 4) {
+        if (argc > 4) sleep(1);
         double steps = STEPS * size / 4;
         parse_row(steps * (0.25 + work));
         hash_keys(steps * 0.35);

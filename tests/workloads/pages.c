@@ -1,4 +1,4 @@
-/* pages small|huge|faults|loop: touches a known amount of memory. */
+/* pages small|huge|faults|loop|lazy: touches a known amount of memory. */
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -48,6 +48,15 @@ int main(int argc, char **argv) {
         for (int round = 0; round < 3; round++) faulting(), computing();
         getrusage(RUSAGE_SELF, &usage);
         report("faults", (double)(usage.ru_minflt + usage.ru_majflt));
+        return 0;
+    }
+    if (is(argv[1], "lazy")) {
+        /* The kernel can reclaim these pages, with no disk and no swap. */
+        for (int round = 0; round < 32; round++) {
+            char *start = reserve(16 * MIB, MADV_NOHUGEPAGE);
+            touch(start, 16 * MIB);
+            CHECK(madvise(start, 16 * MIB, MADV_FREE) == 0);
+        }
         return 0;
     }
     if (is(argv[1], "loop")) {

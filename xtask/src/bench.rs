@@ -16,7 +16,7 @@ pub struct Args {
 
 pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     test::install(shell)?;
-    tools::debian_packages(shell, &["bpftool", "bpftrace", "heaptrack", "hyperfine"])?;
+    tools::debian_packages(shell, &["bpftrace", "heaptrack", "hyperfine"])?;
     let peers = tools::conda_environment(shell, "peers", &["samply", "py-spy"])?;
     if !peers.join("bin/inferno-flamegraph").exists() {
         cmd!(shell, "cargo install inferno@0.12.8 --locked --root {peers}").run()?;
@@ -32,4 +32,10 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     sysctl(&SETTINGS)?;
     let result = tools::succeed(&mut bench);
     sysctl(&before.replace(' ', "").lines().collect::<Vec<_>>()).and(result)
+}
+
+/// Checks a real Pyroscope server, which somebody else has started.
+pub fn pyroscope(shell: &Shell, url: &str) -> Result<()> {
+    let built = build::product_and_tests(shell, None)?;
+    tools::succeed(test::suite_environment(&built)?.arg(built.executable("bench")?).args(["--pyroscope", url]))
 }

@@ -32,7 +32,9 @@ pub fn run(shell: &Shell) -> Result<()> {
 
     let (go, java) = (sources(&["*.go"])?, sources(&["*.java"])?);
     ensure!(cmd!(shell, "gofmt -l {go...}").read()?.is_empty(), "run gofmt");
-    cmd!(shell, "go vet -C tests/workloads/go ./...").run()?;
+    for module in ["tests/sinks", "tests/workloads/go"] {
+        cmd!(shell, "go vet -C {module} ./...").run()?;
+    }
     cmd!(shell, "javac -Xlint:all -Werror -d {scratch} {java...}").run()?;
 
     let (scripts, node) = (&sources(&["*.js"])?, tools.join("node"));

@@ -33,6 +33,8 @@ enum Task {
     Vm(vm::Args),
     /// Measure memprof beside its peers
     Bench(bench::Args),
+    /// Push a recording to a running Pyroscope server, and query it back
+    Pyroscope { url: String },
 }
 
 fn workspace() -> &'static Path {
@@ -51,6 +53,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Test(args) => test::run(&shell, &args)?,
         Task::Bpf => bpf::build(&shell)?,
         Task::Vm(args) => vm::run(&shell, &args)?,
+        Task::Pyroscope { url } => bench::pyroscope(&shell, &url)?,
         Task::Bench(args) => bench::run(&shell, &args)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -9,11 +9,13 @@ use crate::build::{self, Built};
 use crate::{lint, tools, vm};
 
 /// What the tests on this machine profile, compare with, or build their workloads with.
-const PACKAGES: [&str; 20] = [
+const PACKAGES: &[&str] = &[
+    "bpftool",
     "busybox-static",
     "chromium",
     "clang-14",
     "clang-tidy",
+    "curl",
     "debuginfod",
     "g++",
     "libcap2-bin",
@@ -24,6 +26,8 @@ const PACKAGES: [&str; 20] = [
     "lld",
     "make",
     "musl-tools",
+    "openssl",
+    "procps",
     "python3",
     "redis-server",
     "shellcheck",
@@ -95,7 +99,7 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
 }
 
 pub fn install(shell: &Shell) -> Result<()> {
-    tools::debian_packages(shell, &PACKAGES)?;
+    tools::debian_packages(shell, PACKAGES)?;
     for version in PYTHONS {
         tools::conda_environment(shell, &format!("python{version}"), &[&format!("python={version}")])?;
     }
@@ -112,7 +116,8 @@ pub fn install(shell: &Shell) -> Result<()> {
         let go = tools::conda_environment(shell, "go", &["go"])?.join("bin");
         shell.set_var("PATH", format!("{}:{}", shell.var("PATH")?, go.display()));
     }
-    Ok(())
+    let sinks = tools::directory().join("sinks/");
+    Ok(cmd!(shell, "go build -C tests/sinks -buildvcs=false -o {sinks} ./...").run()?)
 }
 
 /// Takes one of the programs of the `tests` package as its next argument, and runs it as root itself, not on behalf of a user of sudo.

@@ -5,8 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::by_stack;
+use super::owners::Owners;
 use crate::model::gate::{Culprit, Estimate, Metric};
-use crate::model::{Frame, Kind, Recording, Unit};
+use crate::model::{Recording, Unit};
 
 /// Growth counts from this many standard errors on. Hundreds of functions are looked at, again and again.
 const SIGNIFICANT: f64 = 4.0;
@@ -14,24 +15,6 @@ const SIGNIFICANT: f64 = 4.0;
 const LEAST_PART: f64 = 0.15;
 /// Bytes are sampled at least this finely. A larger block is always taken, and so says as much as many samples.
 pub const BYTE_SAMPLES_PER_RUN: f64 = 4000.0;
-const RUNTIME_FILES: [&str; 14] = [
-    "libc.so",
-    "libc-",
-    "ld-",
-    "libm.so",
-    "libpthread",
-    "libstdc++",
-    "libc++",
-    "libgcc",
-    "libjemalloc",
-    "libtcmalloc",
-    "libmemprof-heap",
-    "libpython",
-    "python3",
-    "[vdso]",
-];
-const RUNTIME_NAMES: [&str; 9] =
-    ["std::", "core::", "alloc::", "hashbrown::", "__gnu_cxx::", "__rust", "__rdl_", "runtime.", "operator new"];
 
 /// One function's own cost on one side.
 #[derive(Default)]
@@ -68,28 +51,6 @@ impl Change<'_> {
     }
 }
 
-/// A stack's frames that are the program's own, innermost first. Failing any, its innermost.
-fn own_frames(recording: &Recording, stack: u32) -> impl Iterator<Item = Frame> {
-    let locations =
-        recording.stacks[stack as usize].locations.iter().rev().map(|&at| &recording.locations[at as usize]);
-    let is_in_runtime = |module: u32| {
-        let file = recording.modules[module as usize].path.rsplit('/').next().unwrap_or_default();
-        RUNTIME_FILES.iter().any(|start| file.starts_with(start))
-    };
-    let is_own = |frame: &Frame| {
-        let function = &recording.functions[frame.function as usize];
-        let name = function.name.trim_start_matches('<');
-        let is_stub = name.ends_with("@plt")
-            || function.file.starts_with("/usr/include/")
-            || function.file.starts_with("/rustc/");
-        function.kind != Kind::Kernel && !is_stub && !RUNTIME_NAMES.iter().any(|start| name.starts_with(start))
-    };
-    let own = locations.filter(move |location| !location.module.is_some_and(is_in_runtime));
-    let mut own = own.flat_map(|location| location.frames.iter().rev().copied()).filter(is_own).peekable();
-    let innermost = own.peek().is_none().then(|| recording.frames(stack).next_back()).flatten();
-    own.chain(innermost.map(|(frame, _)| frame))
-}
-
 /// `sides` are the runs before and after, and `whole` is what the unsampled runs have said. Largest first.
 pub fn find(sides: [&[Recording]; 2], metric: Metric, whole: Estimate) -> Vec<Culprit> {
     let (mut costs, mut calls) = (BTreeMap::<&str, [Cost<'_>; 2]>::new(), BTreeSet::new());
@@ -99,9 +60,10 @@ pub fn find(sides: [&[Recording]; 2], metric: Metric, whole: Estimate) -> Vec<Cu
             // Shares stay the same when the machine's speed does not, and sampling slows all code alike.
             let total: u64 = recording.samples_of(event).map(|sample| sample.value).sum();
             let scale = [1.0, 1.0 + whole.change][side] / total as f64;
+            let owners = Owners::new(recording);
             for (stack, weight) in by_stack(recording, event) {
-                let mut frames = own_frames(recording, stack)
-                    .map(|frame| (&recording.functions[frame.function as usize], frame.line));
+                let mut frames =
+                    owners.frames(stack).map(|(_, frame)| (&recording.functions[frame.function as usize], frame.line));
                 let Some((function, line)) = frames.next() else { continue };
                 let (cost, value) = (&mut costs.entry(&function.name).or_default()[side], weight.value as f64 * scale);
                 let least = if metric.traits().unit == Unit::Bytes { value * BYTE_SAMPLES_PER_RUN } else { 0.0 };

@@ -73,6 +73,8 @@ impl Filter {
         }
         recording.history.retain(|sample| sample.tick < ticks.end);
         recording.system.retain(|point| time_ns.contains(&point.time_ns));
+        recording.paging.retain(|point| time_ns.contains(&point.time_ns));
+        recording.breaks.retain(|&[from_ns, to_ns]| from_ns < time_ns.end && to_ns >= time_ns.start);
         recording.marks.retain(|mark| mark.time_ns < time_ns.end);
 
         let mut is_taken = vec![!by_task; recording.processes.len()];

@@ -3,6 +3,7 @@
 pub mod change;
 pub mod culprits;
 pub mod filter;
+pub mod owners;
 pub mod ratio;
 pub mod sequential;
 pub mod top;

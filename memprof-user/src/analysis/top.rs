@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
+use super::owners::{Owners, goes_to_owner};
 use super::ratio::MIN_SAMPLES;
 use super::{Weight, by_stack};
 use crate::model::{self, Frame, Kind, Recording};
@@ -17,7 +18,7 @@ const HOTTEST_LINES: usize = 5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Share {
-    /// With the function innermost.
+    /// With the function innermost or, for memory, the innermost of the program's own.
     pub own: Weight,
     /// With the function anywhere on the stack, however often.
     pub total: Weight,
@@ -101,12 +102,14 @@ impl<'a> Table<'a> {
     fn shares(&self, event: u32) -> Vec<Share> {
         // With the last stack that each was counted in.
         let mut shares = vec![(Share::default(), u32::MAX); self.names.len()];
+        let owners = goes_to_owner(&self.recording.events[event as usize]).then(|| Owners::new(self.recording));
         for (stack, weight) in by_stack(self.recording, event) {
-            for (depth, frame) in self.frames(stack).enumerate() {
+            let depth = owners.as_ref().map_or(0, |owners| owners.depth(stack));
+            let owner =
+                self.recording.frames(stack).rev().skip(depth).find(|&(_, inlined)| self.with_inlined || !inlined);
+            owner.inspect(|(frame, _)| shares[self.name_of_function[frame.function as usize] as usize].0.own += weight);
+            for frame in self.frames(stack) {
                 let (share, last_stack) = &mut shares[self.name_of_function[frame.function as usize] as usize];
-                if depth == 0 {
-                    share.own += weight;
-                }
                 if std::mem::replace(last_stack, stack) != stack {
                     share.total += weight;
                 }

@@ -31,7 +31,7 @@ impl Capture {
 
     /// How many different tasks, stacks and times the window has so far.
     pub fn window_rows(&self) -> usize {
-        self.pipeline.collector.len()
+        self.pipeline.collector.rows()
     }
 
     /// Ends the window now, and starts the next at the same moment with the rate halved this often.
@@ -65,7 +65,12 @@ impl Capture {
         collector.stacks.places.take_names(usize::MAX, &mut collector.ledger)
     }
 
-    /// Waits for the names that have been asked for.
+    pub fn wait_for_names(&mut self) {
+        let collector = &mut self.pipeline.collector;
+        collector.stacks.places.take_names(0, &mut collector.ledger);
+    }
+
+    /// With the names that there are by now.
     pub fn conclude(&mut self, window: Window) -> Recording {
         self.pipeline.collector.conclude(window)
     }

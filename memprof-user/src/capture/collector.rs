@@ -122,12 +122,8 @@ impl Collector {
     }
 
     /// How many sums the window has so far, which is what its size goes by.
-    pub fn len(&self) -> usize {
+    pub fn rows(&self) -> usize {
         self.sums.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.sums.is_empty()
     }
 
     /// The runtimes, and the processes that they run in.
@@ -184,9 +180,8 @@ impl Collector {
         }
     }
 
-    /// Waits for the names that it has asked for.
+    /// With the names that there are by now.
     pub fn conclude(&mut self, window: Window) -> Recording {
-        self.stacks.places.take_names(0, &mut self.ledger);
         self.ledger.notes.extend(self.stacks.runtimes.name_tickets());
         window.into_recording(&mut self.ledger)
     }
@@ -197,6 +192,7 @@ impl Collector {
         self.stacks.release(&self.processes.files.take_all(), &mut self.ledger);
         self.holdings.advance(u64::MAX);
         let (window, leftovers) = (self.close_window(run), self.stacks.runtimes.finish());
+        self.stacks.places.take_names(0, &mut self.ledger);
         (self.conclude(window), leftovers)
     }
 }

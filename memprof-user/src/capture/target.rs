@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use memprof_common::scope;
 
-use crate::procfs::System;
+use crate::procfs::{System, without_secrets};
 
 #[derive(Clone, Debug)]
 pub enum Target {
@@ -65,7 +65,8 @@ impl Target {
         match self {
             Self::Command(program, arguments) => {
                 let words: Vec<_> = [program].into_iter().chain(arguments).map(|word| word.to_string_lossy()).collect();
-                shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default()
+                shlex::try_join(without_secrets(words.iter().map(AsRef::as_ref)).iter().map(String::as_str))
+                    .unwrap_or_default()
             }
             Self::Processes(pids) => {
                 let name = |&pid: &u32| format!("{} (pid {pid})", system.process_name(pid).unwrap_or_default());

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{CommandFactory, Parser};
 use toml::de::{DeTable, DeValue};
 
-use super::capture_args::{duration, size};
+use super::capture_args::{duration, percentage, size};
 use super::settings;
 use crate::analysis::verdict::Limits;
 use crate::gate::Benchmark;
@@ -61,12 +61,7 @@ fn metric(name: &str) -> Result<Metric, String> {
 
 fn threshold(text: &str) -> Result<(Option<Metric>, f64), String> {
     let (name, value) = text.split_once('=').map_or((None, text), |(name, value)| (Some(name), value));
-    // A bare 0.5 could be a half, or half a percent.
-    let percent = value.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
-    let percent = percent
-        .filter(|percent| (0.0..1e6).contains(percent))
-        .ok_or("give a percentage with its sign, such as 3% or cpu=0.5%")?;
-    Ok((name.map(metric).transpose()?, percent / 100.0))
+    Ok((name.map(metric).transpose()?, percentage(value)?))
 }
 
 fn budget(text: &str) -> Result<(Metric, u64), String> {

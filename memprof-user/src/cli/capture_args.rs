@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 
 use super::print::{self, say};
-use crate::capture::{self, Capture, Frames, Options, Signals, Target, Unwind, Woken};
+use crate::capture::{self, Capture, Finished, Frames, Options, Signals, Target, Unwind, Woken};
 use crate::model::Recording;
 use crate::procfs::System;
 use crate::render::text::clipped;
@@ -25,7 +25,7 @@ pub struct CaptureArgs {
     /// branch-misses and cache-misses. There are also off-cpu, perf's generic names such as page-faults, and raw rNNNN.
     #[arg(short, long = "event", value_name = "EVENT")]
     events: Vec<String>,
-    /// Samples a second, for each event [default: 499 for a command, 99 otherwise]
+    /// Samples a second, for each event [default: 499 for a command, 19 in the agent, 99 otherwise]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=100_000))]
     frequency: Option<u64>,
     /// Take a stack every so many bytes of pages [default: 256K, wider under load]
@@ -84,6 +84,16 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.filter(|duration| !duration.is_zero()).ok_or_else(|| "give a time such as 500ms, 30s or 5m".to_owned())
 }
 
+/// As a fraction.
+pub fn percentage(text: &str) -> Result<f64, &'static str> {
+    // A bare 0.5 could be a half, or half a percent.
+    let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    Ok(percent
+        .filter(|percent| (0.0..1e6).contains(percent))
+        .ok_or("give a percentage with its sign, such as 3% or 0.5%")?
+        / 100.0)
+}
+
 pub fn size(text: &str) -> Result<u64, String> {
     parse_size::Config::new()
         .with_binary()
@@ -116,7 +126,15 @@ impl TargetArgs {
 }
 
 impl CaptureArgs {
-    fn options(mut self) -> Result<Options> {
+    /// For the agent, whose target is everything unless it is told otherwise.
+    pub fn continuous(mut self, default_hz: u64) -> Result<Options> {
+        let target = &mut self.target;
+        target.all |= target.pids.is_empty() && target.cgroup.is_none() && target.command.is_empty();
+        (self.frequency, self.no_attach) = (self.frequency.or(Some(default_hz)), true);
+        Ok(Options { is_continuous: true, ..self.options()? })
+    }
+
+    pub fn options(mut self) -> Result<Options> {
         self.events.extend(self.heap.then(|| "+heap".to_owned()));
         let (events, target) = (capture::select(&self.events)?, self.target.resolve()?);
         let default_hz = if matches!(target, Target::Command(..)) { HZ_FOR_A_COMMAND } else { HZ_FOR_WHAT_RUNS };
@@ -170,14 +188,17 @@ pub async fn record(
     }
     let Woken::Ended(ending) =
         capture.sample_until(signals, std::future::pending::<std::convert::Infallible>()).await?;
-    let finished = capture.end(ending);
+    let mut finished = capture.end(ending);
     progress.finish_and_clear();
     let saved = save(&finished.recording);
-    let waiting = || say("memprof: waiting for the command to stop; one more Ctrl-C kills it\n");
-    let code = match finished.command {
-        Some(command) => command.conclude(finished.ending, signals, waiting).await?,
-        None => 0,
-    };
+    let code = conclude(&mut finished, signals).await?;
     say(&saved?);
     Ok(code)
+}
+
+/// Sees the command to its end, if there is one, and returns the exit code.
+pub async fn conclude(finished: &mut Finished, signals: &mut Signals) -> Result<u8> {
+    let waiting = || say("memprof: waiting for the command to stop; one more Ctrl-C kills it\n");
+    let Some(command) = finished.command.take() else { return Ok(0) };
+    command.conclude(finished.ending, signals, waiting).await
 }

@@ -1,6 +1,8 @@
 //! The command line: one file for each verb. Only here is anything printed or an exit code chosen.
 
+mod agent;
 mod benchmarks;
+mod bundle;
 mod capture_args;
 mod doctor;
 mod experiment;
@@ -13,7 +15,9 @@ mod manual;
 mod moment;
 mod print;
 mod profile;
+mod push;
 mod record;
+mod recorder;
 mod report;
 mod settings;
 mod source;
@@ -35,7 +39,10 @@ Examples:
   sudo memprof profile -- sqlite3 test.db .dump     a command, with its children
   sudo memprof profile -p 4242 -d 30s               a running process
   sudo memprof record -a -d 1m -o host.memprof      everything, for later
-  memprof report host.memprof                       graphs from a recording, without root";
+  memprof report host.memprof                       graphs from a recording, without root
+  sudo memprof gate --against old/app -- new/app    has it regressed, and where?
+  sudo memprof agent --dir /var/lib/memprof         always on
+  memprof top /var/lib/memprof --since 10m          the last ten minutes of that";
 
 /// Where the time goes, where the CPU stalls, and who allocates the memory
 #[derive(Parser)]
@@ -67,18 +74,33 @@ enum Verb {
     Experiment(experiment::Args),
     /// Judge a build against an earlier one, and name the functions that have regressed
     Gate(gate::Args),
+    Agent(Box<agent::Args>),
+    /// Send a recording to Pyroscope, or to an OTLP receiver
+    Push(push::Args),
+    /// Record in the background, and return once that has begun
+    Start(recorder::StartArgs),
+    /// Begin a named phase of that recording
+    Mark(recorder::MarkArgs),
+    /// End that recording, and return once it is written
+    Stop(recorder::Name),
+    /// Write one archive for a bug report
+    Bundle(bundle::Args),
     /// Write the library that a service has to start with for --heap
     HeapLibrary(heap_library::Args),
     /// Say what works on this machine, and how to fix what does not
     Doctor(doctor::Args),
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        shell: clap_complete::Shell,
+    },
     /// Print the man page
     Man,
     #[command(name = worker::VERB, hide = true)]
     Worker,
     #[command(name = crate::experiment::VERB, hide = true)]
-    Perform { experiment: String },
+    Perform {
+        experiment: String,
+    },
 }
 
 fn run(verb: Verb) -> Result<u8> {
@@ -94,6 +116,13 @@ fn run(verb: Verb) -> Result<u8> {
         Verb::Timeline(args) => timeline::run(&args).map(|()| 0),
         Verb::Experiment(args) => experiment::run(&args),
         Verb::Gate(args) => gate::run(&args),
+        // It parses its words again, with its other settings among them.
+        Verb::Agent(_) => agent::run(),
+        Verb::Push(args) => push::run(&args).map(|()| 0),
+        Verb::Start(args) => recorder::start(args),
+        Verb::Mark(args) => recorder::mark(&args).map(|()| 0),
+        Verb::Stop(name) => recorder::stop(&name),
+        Verb::Bundle(args) => bundle::run(&args).map(|()| 0),
         Verb::HeapLibrary(args) => heap_library::run(&args).map(|()| 0),
         Verb::Completions { shell } => manual::completions(shell, Cli::command()).map(|()| 0),
         Verb::Man => manual::man(Cli::command()).map(|()| 0),

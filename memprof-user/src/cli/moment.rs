@@ -21,6 +21,7 @@ pub enum Moment {
 
 impl Moment {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let text = text.trim().trim_end_matches(" ago");
         let length = |text: &str| {
             text.parse()
                 .ok()
@@ -33,7 +34,29 @@ impl Moment {
             .or_else(|| text.parse().ok().map(Self::Exact))
             .or_else(|| text.parse().ok().map(Self::Local))
             .or_else(|| of_day().map(Self::OfDay))
-            .ok_or("give a time from the start such as 2.5s, one before the end such as -10s, 03:10, or 2027-01-02T03:10:00Z")
+            .ok_or("give a time such as 10m (from the start; ago, for an agent), one before the end such as -10s, 03:10, or 2027-01-02T03:10:00Z")
+    }
+
+    /// For the windows of an agent, which end at `end_ns`: a length of time is that long ago, and a time of day the
+    /// latest such. The end of a stretch is the first such after its start.
+    pub fn in_history([since, until]: [Option<Self>; 2], end_ns: u64, now_ns: u64) -> Result<[Option<u64>; 2]> {
+        const DAY_NS: u64 = 86_400_000_000_000;
+        let resolve = |moment: Self, latest_ns: u64| match moment {
+            Self::AfterStart(ago) => Self::BeforeEnd(ago).unix_ns(&Run { duration_ns: now_ns, ..Run::default() }),
+            Self::OfDay(_) => moment.unix_ns(&Run {
+                start_unix_ns: latest_ns.saturating_sub(DAY_NS),
+                duration_ns: DAY_NS,
+                ..Run::default()
+            }),
+            _ => moment.unix_ns(&Run { duration_ns: end_ns, ..Run::default() }),
+        };
+        let since_ns = since.map(|since| resolve(since, end_ns)).transpose()?;
+        let latest_ns = since_ns.map_or(end_ns.saturating_add(DAY_NS / 24), |since_ns| since_ns.saturating_add(DAY_NS));
+        Ok([since_ns, until.map(|until| resolve(until, latest_ns)).transpose()?])
+    }
+
+    pub fn exact(unix_ns: u64) -> Self {
+        Self::Exact(Timestamp::from_nanosecond(unix_ns.into()).unwrap_or(Timestamp::MAX))
     }
 
     pub fn unix_ns(self, run: &Run) -> Result<u64> {

@@ -14,11 +14,16 @@ use crate::analysis::filter::Filter;
 use crate::model::{self, Recording};
 use crate::render::summary;
 use crate::render::text::{duration, utc};
+use crate::store::windows::Windows;
+use crate::sys::clock;
 use crate::{store, symbols};
+
+/// Since, and until.
+type Times = [Option<Moment>; 2];
 
 #[derive(clap::Args)]
 pub struct SourceArgs {
-    /// Recordings, reports' directories, pprof profiles or folded stacks; several are merged
+    /// Recordings, agents' or reports' directories, pprof profiles or folded stacks; several are merged
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
     /// Name what had no name, from the files below DIR that have the same build ids
@@ -31,7 +36,7 @@ pub struct SourceArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 struct FilterArgs {
-    /// From this time on: 2.5s from the start, -10s before the end, 03:10, or a date and time
+    /// From this time on: 2.5s from the start (of an agent's directory: ago), -10s before the end, 03:10, or a date and time
     #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_hyphen_values = true)]
     since: Option<Moment>,
     /// Up to this time
@@ -92,20 +97,29 @@ pub struct Base {
 
 impl SourceArgs {
     pub fn load(&self) -> Result<Recording> {
-        self.narrow(self.read(&self.sources)?, [self.filter.since, self.filter.until])
+        let (recording, times) = self.read(&self.sources, [self.filter.since, self.filter.until])?;
+        self.narrow(recording, times)
     }
 
     pub fn load_with(&self, base: &BaseArgs) -> Result<(Recording, Option<Base>)> {
-        let times = [base.base_since, base.base_until];
-        if base.base.is_empty() && times.iter().all(Option::is_none) {
+        let base_times = [base.base_since, base.base_until];
+        if base.base.is_empty() && base_times.iter().all(Option::is_none) {
             ensure!(!base.normalize, "--normalize needs something to compare with. Add --base SOURCE");
             return Ok((self.load()?, None));
         }
-        let whole = self.read(&self.sources)?;
-        let before = if base.base.is_empty() { Ok(whole.clone()) } else { self.read(&base.base) };
-        let mut recording = self.narrow(whole, [self.filter.since, self.filter.until])?;
-        let before = before.and_then(|before| self.narrow(before, times));
-        let mut before = before.and_then(|before| event(&before, None).map(|_| before)).context("the base")?;
+        let (whole, times) = self.read(&self.sources, [self.filter.since, self.filter.until])?;
+        let before = match &base.base[..] {
+            // A pipe can be read only once, and of an agent's directory only a part has been.
+            [] if !self.sources.iter().any(|source| source.is_dir()) => Ok((whole.clone(), base_times)),
+            [] => self.read(&self.sources, base_times),
+            sources => self.read(sources, base_times),
+        };
+        let mut recording = self.narrow(whole, times)?;
+        let before = before.and_then(|(before, times)| self.narrow(before, times));
+        let has_samples = |before: Recording| {
+            summary::main_event(&before).map(|_| ()).with_context(|| summary::why_no_samples(&before)).map(|()| before)
+        };
+        let mut before = before.and_then(has_samples).context("the base")?;
         align_names(&mut recording, &mut before);
         Ok((recording, Some(Base { recording: before, is_normalised: base.normalize })))
     }
@@ -122,18 +136,40 @@ impl SourceArgs {
         }
     }
 
-    fn read(&self, sources: &[PathBuf]) -> Result<Recording> {
-        let read = |source: &PathBuf| store::read(&file_of(source));
-        let merged = model::merge(sources.iter().map(read).collect::<Result<_>>()?);
+    /// With the times as they are to be taken, which is otherwise where an agent's directory is among the sources.
+    fn read(&self, sources: &[PathBuf], mut times: Times) -> Result<(Recording, Times)> {
+        let agents: Vec<_> = sources.iter().map(|source| Windows::open(source)).collect::<Result<_>>()?;
+        let spans = agents.iter().flatten().filter_map(Windows::span_ns);
+        let ([first_ns, last_ns], mut wanted) =
+            (spans.fold([u64::MAX, 0], |a, b| [a[0].min(b[0]), a[1].max(b[1])]), [0, u64::MAX]);
+        if agents.iter().any(Option::is_some) {
+            let [since_ns, until_ns] = Moment::in_history(times, last_ns, clock::unix_ns())?;
+            (times, wanted) = (
+                [since_ns, until_ns].map(|time| time.map(Moment::exact)),
+                [since_ns.unwrap_or(0), until_ns.unwrap_or(u64::MAX)],
+            );
+        }
+        let read = |(source, agent): (&PathBuf, &Option<Windows>)| match agent {
+            Some(windows) => windows.read(wanted, |problem| say(&format!("memprof: {problem}\n"))).transpose(),
+            None => Some(store::read(&file_of(source))),
+        };
+        let recordings: Vec<_> = sources.iter().zip(&agents).filter_map(read).collect::<Result<_>>()?;
+        ensure!(
+            !recordings.is_empty(),
+            "no window lies in that stretch of time. They run from {} to {}",
+            utc(first_ns),
+            utc(last_ns)
+        );
+        let merged = model::merge(recordings);
         let mut recording =
             merged.map_err(|why| anyhow!("these sources cannot be merged: {why}. Read them one at a time"))?;
         if !self.symbols.is_empty() && symbols::name_from_directories(&mut recording, &self.symbols)? == 0 {
             say("memprof: --symbols named nothing new; `memprof info --json` lists the build ids to look for\n");
         }
-        Ok(recording)
+        Ok((recording, times))
     }
 
-    fn narrow(&self, mut recording: Recording, times: [Option<Moment>; 2]) -> Result<Recording> {
+    fn narrow(&self, mut recording: Recording, times: Times) -> Result<Recording> {
         let FilterArgs { pids, names, cgroups, containers, focus, ignore, .. } = &self.filter;
         let [since_ns, until_ns] = self.stretch(&recording, times)?;
         let (pids, names, cgroups, containers) = (pids.clone(), names.clone(), cgroups.clone(), containers.clone());
@@ -143,12 +179,16 @@ impl SourceArgs {
     }
 
     /// From the recording's start.
-    fn stretch(&self, recording: &Recording, times: [Option<Moment>; 2]) -> Result<[Option<u64>; 2]> {
+    fn stretch(&self, recording: &Recording, times: Times) -> Result<[Option<u64>; 2]> {
         let run = &recording.run;
         if let Some(wanted) = self.filter.phase.as_ref().filter(|_| times.iter().all(Option::is_none)) {
             let names: Vec<_> = recording.phases().map(|(name, _)| name).collect();
             let known =
                 if names.is_empty() { "It has none".to_owned() } else { format!("It has {}", names.join(", ")) };
+            ensure!(
+                names.iter().filter(|&name| name == wanted).count() < 2,
+                "the recording has several phases `{wanted}`. `memprof info --json` has their times, for --since and --until"
+            );
             let (_, time_ns) = recording
                 .phases()
                 .find(|(name, _)| name == wanted)

@@ -57,6 +57,7 @@ async fn sample(
         windows.push((side, runner.sample(commands[side], capture).await?));
     }
     capture.ask_for_names();
+    capture.wait_for_names();
     for (side, window) in windows {
         let mut recording = capture.conclude(window);
         recording.run.target.clone_from(&runner.benchmark.name);

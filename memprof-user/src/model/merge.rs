@@ -58,7 +58,14 @@ impl Merger {
             self.all.run.start_unix_ns = one.run.start_unix_ns;
         }
         let offset_ns = one.run.start_unix_ns.saturating_sub(self.all.run.start_unix_ns);
-        let shared_ns = self.coarse_ns.filter(|&shared_ns| offset_ns.abs_diff(shared_ns) < grain_ns);
+        let rate = (offset_ns, one.run.frequency_hz, one.run.halvings);
+        let is_new_rate =
+            one.run.series != 0 && self.all.rates.last().is_none_or(|last| (last.1, last.2) != (rate.1, rate.2));
+        self.all.rates.extend(is_new_rate.then_some(rate));
+        let shared_ns = self.coarse_ns.filter(|&shared_ns| !is_new_rate && offset_ns.abs_diff(shared_ns) < grain_ns);
+        if shared_ns.is_some() {
+            one.snapshots.clear();
+        }
         self.coarse_ns = (grain_ns != 0).then(|| shared_ns.unwrap_or(offset_ns));
         let is_sequel = self.previous.as_ref().is_some_and(|previous| {
             let end_ns = previous.start_monotonic_ns.saturating_add(previous.duration_ns);
@@ -233,8 +240,7 @@ impl Merger {
             cpu_ns: all.cpu_ns.saturating_add(one.cpu_ns),
             peak_rss_bytes: all.peak_rss_bytes.max(one.peak_rss_bytes),
         });
-        (all.run.duration_ns, all.run.cost, all.run.halvings) =
-            (duration_ns, cost, all.run.halvings.max(one.run.halvings));
+        (all.run.duration_ns, all.run.cost) = (duration_ns, cost);
         self.previous = Some(one.run);
     }
 }

@@ -41,6 +41,8 @@ pub struct Recording {
     pub snapshots: Vec<Snapshot>,
     /// The stretches of time between windows for which there is none.
     pub breaks: Vec<[u64; 2]>,
+    /// Of merged windows: each moment from which there was another rate, with its frequency and its halvings.
+    pub rates: Vec<(u64, u64, u32)>,
     pub marks: Vec<Mark>,
     pub losses: Vec<Loss>,
     /// What was skipped or changed while recording, and why: one line each.
@@ -72,6 +74,13 @@ pub struct Run {
     pub is_filtered: bool,
     pub scheduling: Option<Scheduling>,
     pub cost: Option<Cost>,
+}
+
+impl Run {
+    /// Samples a second.
+    pub fn rate_hz(&self) -> f64 {
+        self.frequency_hz as f64 / 2f64.powi(self.halvings.min(64) as i32)
+    }
 }
 
 /// How the target's threads spent the recording, added up over threads, as the scheduler counts it.

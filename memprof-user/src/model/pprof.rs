@@ -19,6 +19,8 @@ pub struct Profile {
     pub time_ns: u64,
     #[prost(uint64, tag = "10")]
     pub duration_ns: u64,
+    #[prost(message, optional, tag = "11")]
+    pub period_type: Option<ValueType>,
     #[prost(uint64, tag = "14")]
     pub default_sample_type: u64,
 }

@@ -53,11 +53,9 @@ impl CpuPoint {
 #[serde(default)]
 pub struct PagingPoint {
     pub time_ns: u64,
-    /// In the order of [`PAGING`].
+    /// Reclaimed, swapped in, swapped out, faults, and the major ones among them.
     pub counts: [u64; 5],
 }
-
-pub const PAGING: [&str; 5] = ["reclaimed", "swapped in", "swapped out", "faults", "major faults"];
 
 /// What the kernel said of the machine at one moment, by the name of the file that it is shown as.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -28,12 +28,17 @@ fn within<T>(index: u32, table: &[T]) -> bool {
 
 impl Recording {
     pub fn validate(&self) -> Result<(), Invalid> {
-        // Event names become file names.
+        // The names of events and snapshots become file names.
         let plain = |name: &str| {
             let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
             (1..=64).contains(&name.len()) && name.bytes().all(allowed)
         };
         require(self.events.iter().all(|event| plain(&event.name)), "an event's name is not a plain word")?;
+        let mut files = self.snapshots.iter().flat_map(|snapshot| snapshot.files.keys());
+        require(
+            files.all(|name| plain(name.strip_prefix("system/").unwrap_or(name))),
+            "a snapshot's name is not a plain word",
+        )?;
         let mut processes =
             self.tasks.iter().map(|task| task.process).chain(self.marks.iter().map(|mark| mark.process)).flatten();
         require(processes.all(|process| within(process, &self.processes)), "a task or a mark has no process")?;

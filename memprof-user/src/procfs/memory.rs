@@ -11,6 +11,17 @@ impl System {
         Some((resident * page, resident.saturating_sub(shared) * page))
     }
 
+    /// The memory of the BPF maps that this process has open.
+    pub fn own_map_bytes(&self) -> u64 {
+        let map = |fd: u32| {
+            let text = self.text(format!("proc/self/fdinfo/{fd}"))?;
+            super::keyed_number(&text, "map_id:").zip(super::keyed_number(&text, "memlock:"))
+        };
+        let maps: std::collections::HashMap<_, _> =
+            super::numbered_entries(&self.path("proc/self/fd")).into_iter().filter_map(map).collect();
+        maps.values().sum()
+    }
+
     /// The page frames from the machine's first to its last, holes included, and how many of them are memory.
     pub fn page_frames(&self) -> Option<(u64, u64)> {
         let (mut first, mut end, mut present, mut spanned) = (u64::MAX, 0, 0, 0);

@@ -2,16 +2,21 @@
 //! by the targets, and need not be text.
 
 mod cgroups;
+mod containers;
 mod cpus;
 mod kernel;
 mod memory;
 mod processes;
+mod secrets;
+mod snapshot;
 
 use std::path::{Path, PathBuf};
 
+pub use containers::Container;
 pub use cpus::Pmu;
 pub use kernel::Release;
-pub use processes::{Identity, MapsLine, ThreadTimes};
+pub use processes::{Identity, MapsLine, ProcessRow, ThreadTimes};
+pub use secrets::without_secrets;
 
 #[derive(Clone, Debug)]
 pub struct System {

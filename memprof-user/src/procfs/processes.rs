@@ -53,7 +53,44 @@ pub struct Identity {
     pub own_pid: u32,
 }
 
+/// What `top` would show of a process.
+#[derive(Clone, Debug)]
+pub struct ProcessRow {
+    pub pid: u32,
+    pub parent: u32,
+    pub name: String,
+    pub state: char,
+    pub start_ns: u64,
+    pub cpu_ns: u64,
+    pub major_faults: u64,
+    pub threads: u64,
+    pub resident_bytes: u64,
+}
+
 impl System {
+    pub fn process_rows(&self) -> Vec<ProcessRow> {
+        let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
+        let row = |pid| {
+            let stat = self.text(format!("proc/{pid}/stat"))?;
+            let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+            let fields: Vec<_> = fields.split(' ').take(22).collect();
+            // Counted as proc(5) does.
+            let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+            Some(ProcessRow {
+                pid,
+                parent: field(4)? as u32,
+                name: name.to_owned(),
+                state: fields.first()?.chars().next()?,
+                start_ns: field(22)? * tick_ns,
+                cpu_ns: (field(14)? + field(15)?) * tick_ns,
+                major_faults: field(12)?,
+                threads: field(20)?,
+                resident_bytes: field(24)? * rustix::param::page_size() as u64,
+            })
+        };
+        self.pids().into_iter().filter_map(row).collect()
+    }
+
     /// The words after `key` in the process's status.
     fn status_words(&self, pid: u32, key: &str) -> Option<Vec<String>> {
         let status = self.text(format!("proc/{pid}/status"))?;

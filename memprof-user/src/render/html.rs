@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::text::{clipped, printable, utc};
 use super::timeline::SERIES;
 use super::{flame, summary};
+use crate::analysis::owners::{Owners, goes_to_owner};
 use crate::analysis::top::Table;
 use crate::analysis::tree::{Role, Tree};
 use crate::model::{Kind, Process, Recording, Sample, TICK_NS};
@@ -77,6 +78,7 @@ fn data(recording: &Recording, by_thread: bool) -> Value {
             "unit": event.unit,
             "meaning": flame::meaning(event),
             "level": event.level().map(|(_, is_peak)| if is_peak { "peak" } else { "live" }),
+            "goesToOwner": goes_to_owner(event),
             "samples": columns(&mut recording.samples_of(index)),
             "changes": history.into_iter().map(change).collect::<Vec<_>>(),
             "lines": lines(recording, index),
@@ -91,9 +93,22 @@ fn data(recording: &Recording, by_thread: bool) -> Value {
         Role::Function(Kind::Kernel) => "kernel",
         Role::Function(Kind::Script) => "script",
     };
+    let is_unbroken = |from_ns: u64, to_ns: u64| {
+        from_ns < to_ns && !recording.breaks.iter().any(|gap| from_ns < gap[1] && gap[0] < to_ns)
+    };
+    let paging = recording.paging.windows(2).filter(|pair| is_unbroken(pair[0].time_ns, pair[1].time_ns)).map(|pair| {
+        let seconds = (pair[1].time_ns - pair[0].time_ns) as f64 / 1e9;
+        let rates = pair[1]
+            .counts
+            .iter()
+            .zip(pair[0].counts)
+            .map(|(now, then)| (now.saturating_sub(then) as f64 / seconds).round());
+        (pair[0].time_ns, pair[1].time_ns, rates.collect::<Vec<_>>())
+    });
     let shares = recording
         .system
         .windows(2)
+        .filter(|pair| is_unbroken(pair[0].time_ns, pair[1].time_ns))
         .filter_map(|pair| Some((pair[0].time_ns, pair[1].time_ns, pair[1].shares_since(&pair[0])?)));
     let mut processes: Vec<_> = recording.processes.iter().filter(|process| process.timeline.len() > 1).collect();
     processes.sort_by_key(|process| std::cmp::Reverse(process.timeline.iter().map(|point| point.rss).max()));
@@ -102,7 +117,13 @@ fn data(recording: &Recording, by_thread: bool) -> Value {
             process.timeline.iter().map(|point| (point.time_ns, SERIES.map(|(_, value)| value(point)))).collect();
         json!({"name": format!("{} ({})", printable(&process.name), process.pid), "points": points})
     };
+    let mut owner_depths = vec![0; if recording.events.iter().any(goes_to_owner) { tree.nodes.len() } else { 0 }];
+    if !owner_depths.is_empty() {
+        let owners = Owners::new(recording);
+        node_of.iter().for_each(|(&(_, stack), &node)| owner_depths[node] = owners.depth(stack));
+    }
     json!({
+        "ownerDepths": owner_depths,
         "names": tree.labels().map(|label| printable(&label.name)).collect::<Vec<_>>(),
         "classes": tree.labels().map(|label| class(label.role)).collect::<Vec<_>>(),
         "parents": tree.nodes.iter().map(|node| node.parent).collect::<Vec<_>>(),
@@ -110,6 +131,8 @@ fn data(recording: &Recording, by_thread: bool) -> Value {
         "events": recording.events.iter().filter_map(|event| recording.sampled_event(&event.name)).map(event).collect::<Vec<_>>(),
         "tickNs": TICK_NS,
         "durationNs": recording.run.duration_ns,
+        "startMs": (recording.run.series != 0).then_some(recording.run.start_unix_ns / 1_000_000),
+        "paging": paging.collect::<Vec<_>>(),
         "system": shares.collect::<Vec<_>>(),
         "processes": processes.iter().take(PROCESSES_SHOWN).map(process).collect::<Vec<_>>(),
         "otherProcesses": processes.len().saturating_sub(PROCESSES_SHOWN),

@@ -100,6 +100,8 @@ pub fn json(recording: &Recording) -> Value {
         "processes": recording.processes.iter().zip(threads).enumerate().map(process).collect::<Vec<_>>(),
         "modules": recording.modules,
         "marks": recording.marks.iter().map(mark).collect::<Vec<_>>(),
+        "breaks": recording.breaks,
+        "rates": recording.rates.iter().map(|(time_ns, hz, halvings)| json!({"time_ns": time_ns, "frequency_hz": hz, "halvings": halvings})).collect::<Vec<_>>(),
         "losses": recording.losses,
         "notes": recording.notes,
     })

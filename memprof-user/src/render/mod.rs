@@ -1,5 +1,6 @@
 //! One file for each output format.
 
+pub mod bundle;
 pub mod change;
 pub mod chrome;
 pub mod flame;

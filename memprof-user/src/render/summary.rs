@@ -1,12 +1,13 @@
 //! The summary that `profile` ends with, and that `summary.txt` holds.
 
-use super::text::{amount, clipped, count, duration, figure, percent, printable, table};
+use super::text::{amount, clipped, count, duration, figure, percent, printable, table, utc};
 use super::top;
 use crate::analysis::top::Table;
 use crate::analysis::totals::{Totals, by_memory, by_process, cpi};
-use crate::model::{self, Recording};
+use crate::model::{self, Recording, Run};
 
 pub const HOTTEST: usize = 10;
+const BREAKS_SHOWN: usize = 10;
 const NAME_WIDTH: usize = 100;
 
 pub fn summary(recording: &Recording) -> String {
@@ -24,12 +25,15 @@ pub fn headline(recording: &Recording) -> String {
 
 pub fn length(recording: &Recording) -> String {
     let run = &recording.run;
-    format!(
-        "{}{} at {} Hz",
-        if run.is_filtered { "filtered from " } else { "" },
-        duration(run.duration_ns),
-        run.frequency_hz
-    )
+    let rates = || {
+        recording
+            .rates
+            .iter()
+            .map(|&(_, frequency_hz, halvings)| Run { frequency_hz, halvings, ..Run::default() }.rate_hz())
+    };
+    let (lowest, highest) = (rates().fold(run.rate_hz(), f64::min), rates().fold(run.rate_hz(), f64::max));
+    let rate = if lowest < highest { format!("{lowest} to {highest}") } else { highest.to_string() };
+    format!("{}{} at {rate} Hz", if run.is_filtered { "filtered from " } else { "" }, duration(run.duration_ns))
 }
 
 /// `cpu` if it has samples, or else the first event that has.
@@ -86,8 +90,23 @@ pub fn totals(recording: &Recording) -> String {
 /// Losses, notes and advice, a line each.
 pub fn remarks(recording: &Recording) -> String {
     let losses = recording.losses.iter().map(|loss| format!("{} x {}", loss.count, loss.explanation));
-    let lines = oom_kills(recording).chain(losses).chain(recording.notes.iter().cloned()).chain(advice(recording));
+    let lines = oom_kills(recording)
+        .chain(breaks(recording))
+        .chain(losses)
+        .chain(recording.notes.iter().cloned())
+        .chain(advice(recording));
     lines.map(|line| format!("  * {}\n", printable(&line))).collect()
+}
+
+fn breaks(recording: &Recording) -> impl Iterator<Item = String> {
+    let line = |ends: &[u64; 2]| {
+        let [from, to] = ends.map(|time_ns| utc(recording.run.start_unix_ns.saturating_add(time_ns)));
+        format!(
+            "a break from {from} to {to}: windows are missing. If the agent restarted, page-live starts afresh there"
+        )
+    };
+    let more = recording.breaks.len().checked_sub(BREAKS_SHOWN + 1).map(|more| format!("and {} more breaks", more + 1));
+    recording.breaks.iter().take(BREAKS_SHOWN).map(line).chain(more)
 }
 
 fn oom_kills(recording: &Recording) -> impl Iterator<Item = String> {

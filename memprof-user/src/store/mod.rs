@@ -4,6 +4,7 @@ pub mod baseline;
 mod folded;
 mod native;
 mod pprof;
+pub mod windows;
 
 use std::fs::File;
 use std::io::Read;

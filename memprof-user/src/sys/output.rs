@@ -7,10 +7,10 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{Mode, OFlags};
 use tempfile::NamedTempFile;
 
@@ -19,10 +19,14 @@ use super::target_file::own_path;
 
 /// A recording shows what every profiled process was doing.
 pub const PRIVATE: u32 = 0o600;
+/// An agent's windows, which its group may read.
+pub const FOR_GROUP: u32 = 0o640;
 /// Less the umask.
 pub const ORDINARY: u32 = 0o666;
 /// Code that others load and must not change.
 pub const READABLE: u32 = 0o644;
+
+const TEMPORARY: &str = ".memprof-";
 
 pub struct Directory {
     fd: OwnedFd,
@@ -47,10 +51,47 @@ impl Directory {
         checked.map_err(|error| unwritable(path, &error))
     }
 
-    fn open(path: &Path, is_new: bool) -> io::Result<Self> {
+    /// For files that are read back, and so must not be another user's to change. The disk may be full.
+    pub fn create_for_state(path: &Path) -> Result<Self> {
+        let is_new = !path.exists();
+        let opened = make_directories(path).and_then(|()| Self::open_unchecked(path, false));
+        let directory =
+            opened.map_err(|error| anyhow!("cannot use {}: {error}. Choose another --dir", path.display()))?;
+        if is_new {
+            rustix::fs::fchmod(
+                &directory.fd,
+                Mode::from_raw_mode(0o750 | rustix::fs::fstat(&directory.fd)?.st_mode & 0o2000),
+            )?;
+        }
+        let status = rustix::fs::fstat(&directory.fd)?;
+        ensure!(
+            trusted_users().contains(&status.st_uid) && status.st_mode & 0o002 == 0,
+            "another user can change {}. Choose another --dir",
+            path.display()
+        );
+        Ok(directory)
+    }
+
+    /// For files that are this user's alone, even under sudo.
+    pub fn create_private(path: &Path) -> Result<Self> {
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+        let directory = made
+            .and_then(|()| Self::open_unchecked(path, false))
+            .with_context(|| format!("cannot use {}", path.display()))?;
+        let status = rustix::fs::fstat(&directory.fd)?;
+        let is_private = status.st_uid == rustix::process::geteuid().as_raw() && status.st_mode & 0o077 == 0;
+        ensure!(is_private, "{} is open to another user. Remove it", path.display());
+        Ok(directory)
+    }
+
+    fn open_unchecked(path: &Path, is_new: bool) -> io::Result<Self> {
         refuse_planted_links(path)?;
         let fd = rustix::fs::open(path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        let directory = Self { fd, path: path.to_owned(), is_new };
+        Ok(Self { fd, path: path.to_owned(), is_new })
+    }
+
+    fn open(path: &Path, is_new: bool) -> io::Result<Self> {
+        let directory = Self::open_unchecked(path, is_new)?;
         directory.temporary_file(PRIVATE)?;
         Ok(directory)
     }
@@ -70,13 +111,40 @@ impl Directory {
             let mut file = self.temporary_file(mode)?;
             file.as_file_mut().write_all(bytes)?;
             // Graphs can be drawn again, but a recording must survive a crash.
-            if mode == PRIVATE {
+            if mode == PRIVATE || mode == FOR_GROUP {
                 file.as_file().sync_data()?;
             }
             file.persist(self.entry(name))?;
+            if mode == FOR_GROUP {
+                rustix::fs::fsync(&self.fd)?;
+            }
             Ok(())
         };
         write().map_err(|error| unwritable(&self.path.join(name), &error))
+    }
+
+    /// Opens a small file that is changed in place, and makes it if need be.
+    pub fn open_state(&self, name: &str) -> Result<File> {
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(&self.fd, name, flags, Mode::from_raw_mode(PRIVATE))
+            .map(File::from)
+            .map_err(io::Error::from);
+        let is_plain = |file: &File| file.metadata().is_ok_and(|status| status.is_file() && status.nlink() == 1);
+        let file = file.and_then(|file| {
+            if is_plain(&file) { Ok(file) } else { Err(io::Error::other("it is not a file of its own")) }
+        });
+        file.map_err(|error| {
+            anyhow!("cannot use {}: {error}. Remove it, or run as its owner", self.path.join(name).display())
+        })
+    }
+
+    /// Removes what a process that was killed while writing has left.
+    pub fn remove_temporary_files(&self) {
+        let is_temporary = |name: &OsString| {
+            name.len() == TEMPORARY.len() + 6 && name.as_encoded_bytes().starts_with(TEMPORARY.as_bytes())
+        };
+        let names = std::fs::read_dir(self.entry(".")).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        names.filter(is_temporary).for_each(|name| drop(std::fs::remove_file(self.entry(name))));
     }
 
     fn temporary_file(&self, mode: u32) -> io::Result<NamedTempFile> {
@@ -84,7 +152,7 @@ impl Directory {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             Ok(File::from(rustix::fs::open(path, flags, Mode::from_raw_mode(mode))?))
         };
-        let file = tempfile::Builder::new().prefix(".memprof-").make_in(own_path(&self.fd), create)?;
+        let file = tempfile::Builder::new().prefix(TEMPORARY).make_in(own_path(&self.fd), create)?;
         hand_over(file.as_file());
         Ok(file)
     }
@@ -126,7 +194,12 @@ impl Destination {
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {
-    anyhow!("cannot write {}: {error}. Choose another place with -o", path.display())
+    let remedy = if error.kind() == io::ErrorKind::StorageFull {
+        "Make room on that disk"
+    } else {
+        "Choose another place with -o"
+    };
+    anyhow!("cannot write {}: {error}. {remedy}", path.display())
 }
 
 /// Gives a file that memprof made to the user who ran sudo. Some file systems have no owners.
@@ -147,9 +220,13 @@ fn make_directories(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn refuse_planted_links(path: &Path) -> io::Result<()> {
+fn trusted_users() -> [u32; 3] {
     let own = rustix::process::geteuid().as_raw();
-    let trusted = [0, own, Invoker::find().map_or(own, |invoker| invoker.uid)];
+    [0, own, Invoker::find().map_or(own, |invoker| invoker.uid)]
+}
+
+fn refuse_planted_links(path: &Path) -> io::Result<()> {
+    let trusted = trusted_users();
     for path in path.ancestors() {
         // Without its trailing slash, or the link itself would be followed.
         let path = path.components().as_path();

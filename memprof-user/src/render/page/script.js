@@ -2,12 +2,13 @@
 // Everything on the page is drawn from the data and the URL's fragment. Names are only ever set as text.
 
 /**
- * @typedef {{name: string, unit: string, meaning: string, level: ?string, lines: [string, string][],
+ * @typedef {{name: string, unit: string, meaning: string, level: ?string, goesToOwner: boolean, lines: [string, string][],
  *            samples: {nodes: number[], ticks: number[], values: number[]}, changes: [number, number, number][]}} Measure
  * @typedef {{names: string[], classes: string[], parents: number[], labels: number[], events: Measure[],
  *            tickNs: number, durationNs: number, system: [number, number, number[]][], otherProcesses: number,
+ *            ownerDepths: number[], startMs: ?number, paging: [number, number, number[]][],
  *            processes: {name: string, points: [number, (?number)[]][]}[]}} Data
- * @typedef {{path: number[], value: number}} Stack Its labels are in the order in which they are drawn.
+ * @typedef {{path: number[], value: number, owner: number}} Stack Its labels are in the order in which they are drawn.
  * @typedef {{path: number[], depth: number, value: number, parent: ?Box, children: Box[], element: HTMLElement}} Box
  */
 
@@ -86,13 +87,14 @@ let known = { key: "", stacks: /** @type {Stack[]} */ ([]) };
 function stacks() {
   const key = ["event", "range", "inverted"].map((name) => view().get(name)).join();
   if (key !== known.key) {
-    const isInverted = view().has("inverted");
+    const [isInverted, event] = [view().has("inverted"), measure()];
     known = { key, stacks: [] };
-    values(measure()).forEach((value, leaf) => {
+    values(event).forEach((value, leaf) => {
       if (value <= 0) return;
       const path = [];
       for (let node = leaf; node !== 0; node = data.parents[node]) path.push(data.labels[node]);
-      known.stacks.push({ path: isInverted ? path : path.reverse(), value });
+      const owner = path[event.goesToOwner ? data.ownerDepths[leaf] : 0];
+      known.stacks.push({ path: isInverted ? path : path.reverse(), value, owner });
     });
   }
   return known.stacks;
@@ -170,9 +172,9 @@ const rowOf = (() => {
 /** @param {boolean[]} isFound */
 function drawTable(isFound) {
   const [self, total, lastStack] = [0, 0, -1].map((value) => new Float64Array(data.names.length).fill(value));
-  const [isInverted, event, whole, order] = [view().has("inverted"), measure(), sum(stacks()), view().get("sort") ?? "self"];
-  stacks().forEach(({ path, value }, index) => {
-    const leaf = rowOf[path[isInverted ? 0 : path.length - 1]];
+  const [event, whole, order] = [measure(), sum(stacks()), view().get("sort") ?? "self"];
+  stacks().forEach(({ path, value, owner }, index) => {
+    const leaf = rowOf[owner];
     if (leaf >= 0) self[leaf] += value;
     for (const label of path) {
       const row = rowOf[label];
@@ -214,7 +216,7 @@ function draw() {
   byId("matched").textContent = term ? `Matches: ${amount(found, event.unit)}, ${percent(found, whole)}` : "";
   for (const button of byId("events").children) button.ariaPressed = String(button.textContent === event.name);
   byId("invert").ariaPressed = String(view().has("inverted"));
-  Object.assign(byId("range"), { hidden: !seconds, textContent: `${seconds?.join(" s to ")} s ✕` });
+  Object.assign(byId("range"), { hidden: !seconds, textContent: `${seconds?.map(moment).join(" to ")} ✕` });
   drawSelection(seconds);
   drawGraph(isFound);
   drawTable(isFound);
@@ -235,12 +237,39 @@ function addChart(title, series) {
   byId("charts").append(caption, chart);
 }
 
+/** Stretches of time as one outline, which drops to 0 where they do not meet.
+ * @param {[number, number, number[]][]} stretches @param {(values: number[]) => number} height */
+function steps(stretches, height) {
+  return stretches.flatMap(([from, to, values], index) => [
+    ...(stretches[index - 1]?.[1] === from ? [] : [[from, 0]]),
+    [from, height(values)],
+    [to, height(values)],
+    ...(stretches[index + 1]?.[0] === to ? [] : [[to, 0]]),
+  ]);
+}
+
+/** @param {string} title @param {[number, string, string][]} columns Each with its class and its label. */
+function addPaging(title, columns) {
+  const most = (/** @type {number} */ column) => data.paging.reduce((most, [, , rates]) => Math.max(most, rates[column]), 0);
+  const top = Math.max(1, ...columns.map(([column]) => most(column)));
+  const line = (/** @type {typeof columns[0]} */ [column, name, label]) => {
+    const points = steps(data.paging, (rates) => rates[column] / top);
+    return { name, label: `${label} up to ${amount(most(column), "events")}`, shape: "polyline", points };
+  };
+  if (data.paging.length > 0) addChart(title, columns.map(line));
+}
+
+/** An agent's windows go by the clock. @param {number} seconds */
+const moment = (seconds) => (data.startMs === null ? `${seconds.toFixed(2)} s` : new Date(data.startMs + seconds * 1000).toLocaleString());
+
 function addCharts() {
   const area = (/** @type {string} */ name, /** @type {number} */ parts) => {
-    const steps = data.system.flatMap(([from, to, shares]) => [from, to].map((time) => [time, shares.slice(0, parts).reduce((a, b) => a + b)]));
-    return { name, label: name, shape: "polygon", points: [[steps[0][0], 0], ...steps, [steps[steps.length - 1][0], 0]] };
+    const points = steps(data.system, (shares) => shares.slice(0, parts).reduce((a, b) => a + b));
+    return { name, label: name, shape: "polygon", points };
   };
   if (data.system.length > 0) addChart("All CPUs of the machine, 0 to 100%", [area("system", 2), area("user", 1)]);
+  addPaging("Pages a second", [[0, "heap", "reclaimed"], [1, "stack", "swapped in"], [2, "kmem", "swapped out"]]);
+  addPaging("Faults a second", [[3, "rss", "all"], [4, "heap", "major"]]);
   for (const process of data.processes) {
     const measured = ["heap", "stack", "kmem", "rss"].map((name, index) => {
       const points = process.points.flatMap(([time, values]) => (values[index] === null ? [] : [[time, values[index]]]));
@@ -254,7 +283,7 @@ function addCharts() {
     addChart(process.name, measured.filter(({ points }) => points.length > 0).map(line));
   }
   if (data.otherProcesses > 0) byId("time").append(make("p", `${data.otherProcesses} smaller processes are not shown: see memprof timeline.`, "hint"));
-  byId("axis").append(...[0, 1, 2, 3, 4].map((quarter) => make("span", `${((quarter * data.durationNs) / 4e9).toFixed(2)} s`)));
+  byId("axis").append(...[0, 1, 2, 3, 4].map((quarter) => make("span", moment((quarter * data.durationNs) / 4e9))));
   byId("time").hidden = byId("charts").children.length === 1;
 }
 

@@ -1,0 +1,34 @@
+//! Decides the sampling rate from what the last window cost.
+
+use crate::model::Run;
+
+/// The rate doubles again only if that would leave room, so that it does not go back and forth.
+const RECOVERS_BELOW: f64 = 0.4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    /// Of all the machine's CPUs.
+    pub cpu_share: f64,
+    pub disk_bytes_per_second: f64,
+    pub memory_bytes: u64,
+}
+
+impl Budget {
+    /// How often to halve the rate after a window of this size, and why. The rate stays above one a second.
+    pub fn halvings(&self, run: &Run, bytes: u64, cpu_ns: u64) -> (u32, &'static str) {
+        let seconds = run.duration_ns as f64 / 1e9;
+        let cpu = cpu_ns as f64 / 1e9 / (self.cpu_share * seconds * f64::from(run.cpus));
+        let disk = bytes as f64 / (self.disk_bytes_per_second * seconds);
+        let halved = (run.halvings + 1).min(run.frequency_hz.max(1).ilog2().min(15));
+        match cpu.max(disk) {
+            ..RECOVERS_BELOW => (run.halvings.saturating_sub(1), "there is room again"),
+            ..=1.0 => (run.halvings, "it fits"),
+            _ if cpu > disk => (halved, "the agent took more than --max-cpu"),
+            _ => (halved, "a window outgrew its part of --max-disk"),
+        }
+    }
+
+    pub fn is_short_of_memory(&self, bytes: u64) -> bool {
+        bytes > self.memory_bytes / 5 * 4
+    }
+}
