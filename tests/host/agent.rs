@@ -145,7 +145,7 @@ fn the_bundle_describes_the_machine_without_its_secrets() {
     let sandbox = Sandbox::default();
     sandbox.isolated(
         "echo 'ro rd.iscsi.password=\"hunter2 too\" quiet' > cmdline; mount --bind cmdline /proc/cmdline
-         memprof agent --bundle 2> log & A=$!; await 'grep -q Recording log'; split 100 & sleep 1; finish
+         memprof agent --bundle 2> log & A=$!; await 'grep -q Recording log'; sleep 100 & split 1; finish
          tar xf memprof-bundle.tar.xz; ! ls | grep memprof-windows",
     );
     let read = |path: &str| sandbox.run(&format!("cat memprof-bundle/{path}")).stdout;
@@ -154,7 +154,7 @@ fn the_bundle_describes_the_machine_without_its_secrets() {
     sandbox.run(
         "test -e /proc/sys/net/ipv4/tcp_fastopen_key; ! grep -rE 'fastopen_key|stable_secret|hunter2' memprof-bundle",
     );
-    assert!(read("snapshots/*/vmstat").contains("pgfault") && read("snapshots/*/processes").contains("split"));
+    assert!(read("snapshots/*/vmstat").contains("pgfault") && read("snapshots/*/processes").contains("sleep"));
     assert!(read("reports/*_99Hz/summary.txt").contains("half") && read("reports/*/cpu.svg").contains("third"));
     sandbox.run("memprof top memprof-bundle | grep fifth");
 }

@@ -52,10 +52,10 @@ int main(int argc, char **argv) {
     }
     if (is(argv[1], "lazy")) {
         /* The kernel can reclaim these pages, with no disk and no swap. */
-        for (int round = 0; round < 32; round++) {
+        for (int round = 0; round < 48; round++) {
             char *start = reserve(16 * MIB, MADV_NOHUGEPAGE);
             touch(start, 16 * MIB);
-            CHECK(madvise(start, 16 * MIB, MADV_FREE) == 0);
+            CHECK(madvise(start, 16 * MIB, MADV_FREE) == 0 && usleep(30000) == 0);
         }
         return 0;
     }

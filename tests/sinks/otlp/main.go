@@ -35,7 +35,7 @@ func stacks(profile pprofile.Profile, tables pprofile.ProfilesDictionary) map[st
 		for _, location := range tables.StackTable().At(int(sample.StackIndex())).LocationIndices().All() {
 			for _, line := range tables.LocationTable().At(int(location)).Lines().All() {
 				function := tables.FunctionTable().At(int(line.FunctionIndex()))
-				names = append(names, tables.StringTable().At(int(function.NameStrindex())))
+				names = append(names, strings.ReplaceAll(tables.StringTable().At(int(function.NameStrindex())), ";", ":"))
 			}
 		}
 		for _, index := range sample.AttributeIndices().All() {

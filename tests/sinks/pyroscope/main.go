@@ -91,7 +91,7 @@ func (s *sink) Push(_ context.Context, request *connect.Request[pushv1.PushReque
 func stacks(profile *profilev1.Profile, column int) map[string]int64 {
 	functions, locations := map[uint64]string{}, map[uint64][]*profilev1.Line{}
 	for _, function := range profile.Function {
-		functions[function.Id] = profile.StringTable[function.Name]
+		functions[function.Id] = strings.ReplaceAll(profile.StringTable[function.Name], ";", ":")
 	}
 	for _, location := range profile.Location {
 		locations[location.Id] = location.Line

@@ -24,6 +24,7 @@ mount -t proc none /proc
 mount -t sysfs none /sys
 mount -t devtmpfs none /dev
 mount -t cgroup2 none /sys/fs/cgroup
+mount -t debugfs none /sys/kernel/debug
 chmod 1777 /tmp
 export PATH=/bin MEMPROF=/tests/memprof WORKLOADS=/tests/workloads OVERLAY_MODULE=/tests/overlay.ko
 ";
