@@ -74,6 +74,8 @@ pub struct Settings {
     pub samples_frees: u32,
     /// Whether execs and exits are reported, which following memory needs.
     pub reports_lives: u32,
+    /// Whether diagnostics are sent. Their code takes longer to verify than all the rest.
+    pub logs: u32,
     pub layout: Layout,
 }
 
@@ -113,11 +115,10 @@ pub struct Layout {
     pub regs_fp: u32,
     /// The first argument of a call.
     pub regs_argument: u32,
-    pub padding: u32,
     /// The bytes of one entry of the table of all pages, `struct page`.
     pub page_struct_size: u32,
     /// The bytes below the stack pointer that a function may use.
     pub red_zone: u32,
 }
 
-const _: () = assert!(size_of::<Settings>() == 80 + size_of::<Layout>());
+const _: () = assert!(size_of::<Settings>() == 84 + size_of::<Layout>());

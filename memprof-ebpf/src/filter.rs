@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{CgroupArray, HashMap};
+use aya_ebpf::maps::{Array, CgroupArray, HashMap};
 use memprof_common::{Loss, Process, scope, slot};
 
 use crate::kernel::{Task, TypedTask, setting};
@@ -14,6 +14,11 @@ static LISTED: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
 
 #[map]
 static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
+
+/// By the low bits of its id, whether a process may be the launched command's. It spares all others a hash look-up.
+#[map]
+static MAY_BE_LAUNCHED: Array<u32> = Array::with_max_entries(PID_SLOTS, 0);
+const PID_SLOTS: u32 = 16_384;
 
 /// The running process, if it belongs to the target.
 #[inline(always)]
@@ -29,6 +34,9 @@ pub fn running(task: TypedTask) -> Option<&'static mut Process> {
         return None;
     }
     let kernel_pid = task.kernel_pid();
+    if scope == scope::COMMAND && *MAY_BE_LAUNCHED.entry(kernel_pid % PID_SLOTS)? == 0 {
+        return None;
+    }
     match PROCESSES.entry(kernel_pid) {
         Some(process) => (scope != scope::COMMAND || process.active != 0).then_some(process),
         None if scope == scope::COMMAND || kernel_pid == 0 => None,
@@ -71,6 +79,9 @@ pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> bool {
         page_bytes: [0; 2],
         name: leader.name(),
     };
+    if let Some(may_be) = MAY_BE_LAUNCHED.entry(kernel_pid % PID_SLOTS) {
+        *may_be = 1;
+    }
     let entered = PROCESSES.insert(kernel_pid, process, flags).is_ok() || PROCESSES.entry(kernel_pid).is_some();
     if !entered {
         count_loss(Loss::ProcessTableFull, slot::CPU, 0);

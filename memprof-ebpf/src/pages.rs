@@ -150,8 +150,7 @@ fn count(
     let direction = slot - slot::PAGE_ALLOC;
     let bytes = setting!(page_size) << (ctx.arg::<u64>(1) & 31);
     add(&mut process.page_bytes[direction as usize], bytes);
-    let period_ns = if setting!(page_widening) == widening::BY_CPU { CPU_PERIOD_NS } else { 0 };
-    let value = PAGE_SAMPLERS.entry(direction)?.pass(bytes, setting!(page_interval), period_ns, &mut KernelDice);
+    let value = pass_cpu(direction, bytes);
     if value == 0 {
         return None;
     }
@@ -166,7 +165,16 @@ fn count(
     Some((process, scratch))
 }
 
-/// Global, so that the verifier follows its branches only once.
+/// This and the next are global, so that the verifier follows their branches only once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn pass_cpu(direction: u32, bytes: u64) -> u64 {
+    let period_ns = if setting!(page_widening) == widening::BY_CPU { CPU_PERIOD_NS } else { 0 };
+    PAGE_SAMPLERS
+        .entry(direction)
+        .map_or(0, |sampler| sampler.pass(bytes, setting!(page_interval), period_ns, &mut KernelDice))
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn pass_site(site: u64, bytes: u64) -> u64 {

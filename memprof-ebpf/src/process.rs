@@ -24,7 +24,7 @@ fn process_fork(ctx: RawTracePointContext) -> u32 {
     }
     let inherits = filter::current().is_some();
     let launched = setting!(scope) == scope::COMMAND && parent.tid() == setting!(launcher_tid);
-    if (inherits || launched) && !filter::enrol(child, kernel_pid, inherits, BPF_ANY.into()) {
+    if (inherits || launched) && !filter::enrol(child, kernel_pid, inherits, BPF_ANY.into()) && setting!(logs) != 0 {
         warn!(&ctx, "no room to follow process {}", kernel_pid);
     }
     0

@@ -16,6 +16,8 @@ pub struct Btf<'a> {
     strings: &'a [u8],
     /// By type id less one, the index of the type's first word.
     starts: Vec<u32>,
+    /// The ids of the structures.
+    structures: Vec<u32>,
 }
 
 fn word(bytes: &[u8], index: usize) -> Option<u32> {
@@ -30,9 +32,10 @@ impl<'a> Btf<'a> {
             bytes.get(start..start + word(bytes, field + 1)? as usize)
         };
         let (types, strings) = section(2).zip(section(4)).context("it is cut short")?;
-        let (mut starts, mut at) = (Vec::new(), 0);
+        let (mut starts, mut structures, mut at) = (Vec::new(), Vec::new(), 0);
         while let Some(info) = word(types, at + 1) {
             starts.push(at as u32);
+            structures.extend((kind(info) == STRUCT).then_some(starts.len() as u32));
             let items = info as usize & 0xffff;
             at += 3 + match kind(info) {
                 1 | 14 | 17 => 1,
@@ -44,12 +47,11 @@ impl<'a> Btf<'a> {
                 _ => break,
             };
         }
-        Ok(Self { types, strings, starts })
+        Ok(Self { types, strings, starts, structures })
     }
 
     fn structure(&self, name: &str) -> Option<u32> {
-        let is_it = |start: usize| word(self.types, start + 1).map(kind) == Some(STRUCT) && self.is_named(start, name);
-        self.starts.iter().position(|&start| is_it(start as usize)).map(|index| index as u32 + 1)
+        self.structures.iter().copied().find(|&id| self.is_named(self.starts[id as usize - 1] as usize, name))
     }
 
     pub fn size_of(&self, structure: &str) -> Option<u32> {

@@ -31,8 +31,15 @@ mod arch {
 }
 
 pub fn read(path: &Path) -> Result<Layout> {
-    let bytes = std::fs::read(path)?;
-    let btf = Btf::parse(&bytes)?;
+    // Reading takes a system call for every page, but only Linux 6.16 and later can map it.
+    match blazesym::Mmap::builder().open(path) {
+        Ok(mapped) => from_btf(&mapped),
+        Err(_) => from_btf(&std::fs::read(path)?),
+    }
+}
+
+fn from_btf(bytes: &[u8]) -> Result<Layout> {
+    let btf = Btf::parse(bytes)?;
     let bits =
         |structure, path| btf.bit_offset(structure, path).with_context(|| format!("it has no {structure}.{path}"));
     let offset = |structure, path| bits(structure, path).map(|bits| bits / 8);
@@ -68,7 +75,6 @@ pub fn read(path: &Path) -> Result<Layout> {
         regs_ip: arch::IP * 8,
         regs_fp: arch::FP * 8,
         regs_argument: arch::ARGUMENT * 8,
-        padding: 0,
         page_struct_size: btf.size_of("page").context("it has no struct page")?,
         red_zone: arch::RED_ZONE,
     })

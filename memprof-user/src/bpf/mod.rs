@@ -21,6 +21,7 @@ use memprof_common::{
 pub use rings::{Record, Rings};
 
 use crate::sys::bpf::{Plain, link_to_perf_event};
+use crate::sys::privileges::without_files;
 
 /// `cargo xtask bpf` builds it from `memprof-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprof.bpf.o");
@@ -103,8 +104,9 @@ impl Probes {
         let settings = Plain(plan.settings);
         let ring_names: Vec<_> = (0..=plan.settings.ring_mask).map(|index| format!("RING{index}")).collect();
         let sized = |needed: bool, entries: u32| if needed { entries } else { 1 };
-        let mut loader = EbpfLoader::new();
-        // Nothing in the object is relocated against the kernel's types.
+        // Nothing in the object is relocated against the kernel's types. A new loader parses them all the same, if it
+        // can find them, which takes 25 ms and 22 MB.
+        let mut loader = without_files(EbpfLoader::new);
         loader.btf(None).override_global("SETTINGS", &settings, true);
         let lists = matches!(plan.settings.scope, scope::LISTED | scope::CGROUP);
         loader.map_max_entries("PROCESSES", MAX_PROCESSES);
@@ -140,7 +142,7 @@ impl Probes {
             tracepoints,
             attached: Vec::new(),
             heap_probes: Vec::new(),
-            logger: log::log_enabled!(log::Level::Warn).then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
+            logger: (plan.settings.logs != 0).then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
             processes: take_map(&mut ebpf, "PROCESSES")?,
             listed: take_map(&mut ebpf, "LISTED")?,
             gaps: take_map(&mut ebpf, "GAPS")?,

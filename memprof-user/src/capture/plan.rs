@@ -44,7 +44,7 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         cpu_period_ns: 1_000_000_000 / options.frequency_hz,
         page_interval: options.page_interval.unwrap_or(DEFAULT_PAGE_INTERVAL),
         page_size: rustix::param::page_size() as u64,
-        wake_bytes: ring_bytes / 8,
+        wake_bytes: ring_bytes / 4,
         page_widening: match options.page_interval {
             _ if options.is_continuous => widening::BY_SITE,
             Some(_) => widening::NEVER,
@@ -61,6 +61,7 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         page_words: frames.transpose()?.map_or(1, |(spanned, present)| page_words(spanned, present)),
         samples_frees: has(slot::PAGE_FREE).into(),
         reports_lives: (follows_pages || heap).into(),
+        logs: log::log_enabled!(log::Level::Warn).into(),
         layout: layout::read(&system.btf_path())
             .context("cannot use this kernel's BTF; please report it with `uname -a`")?,
     };

@@ -20,6 +20,18 @@ pub fn become_in_this_thread(uid: u32, gid: u32) -> std::io::Result<()> {
     Ok(())
 }
 
+/// Runs `work` where no path leads to a file, if this process may set such a place up.
+pub fn without_files<T: Send>(work: fn() -> T) -> T {
+    let confined = move || {
+        // SAFETY: only the root and the working directory are unshared, and only for this thread, which then ends.
+        let unshared = unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) };
+        let _ = unshared.and_then(|()| rustix::process::chroot("/proc/self/fdinfo"));
+        work()
+    };
+    std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, confined).ok()?.join().ok())
+        .unwrap_or_else(work)
+}
+
 /// The user who ran memprof through sudo.
 #[derive(Clone, Copy, Debug)]
 pub struct Invoker {
