@@ -5,6 +5,7 @@
 //! ```text
 //! kernel -> bpf, procfs -> capture (process, unwind, symbols, runtimes) -> model -> store -> analysis -> render -> push
 //! ```
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 pub mod agent;
 pub mod analysis;

@@ -25,7 +25,7 @@ pub fn check(url: &str) {
     ] {
         let pushed = sandbox.json(&format!("memprof top {source} --json -e {event}"))["total"].to_string();
         let query = json!({"profileTypeID": kind, "labelSelector": format!("{{check=\"c{now_ms}\"}}"), "start": now_ms - 60_000, "end": now_ms + 120_000});
-        let ask = |attempt| {
+        let ask = |attempt: u64| {
             std::thread::sleep(Duration::from_secs(2 + attempt));
             let answer = sandbox
                 .json(&format!("curl -sS --json '{query}' {url}/querier.v1.QuerierService/SelectMergeStacktraces"));

@@ -9,6 +9,8 @@ pub fn run(shell: &Shell) -> Result<()> {
     tools::rust_components(shell)?;
     cmd!(shell, "cargo fmt --all --check").run()?;
     cmd!(shell, "cargo clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
+    let deny = tools::conda_environment(shell, "cargo-deny", &["--no-deps", "cargo-deny=0.19"])?;
+    cmd!(shell, "{deny}/bin/cargo-deny --locked check licenses").run()?;
     let sources = |patterns: &[&str]| -> Result<Vec<String>> {
         Ok(cmd!(shell, "git ls-files --cached --others --exclude-standard {patterns...}")
             .read()?

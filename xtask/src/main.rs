@@ -3,6 +3,8 @@
 mod bench;
 mod bpf;
 mod build;
+mod dist;
+mod fuzz;
 mod lint;
 mod run;
 mod test;
@@ -33,6 +35,10 @@ enum Task {
     Vm(vm::Args),
     /// Measure memprof beside its peers
     Bench(bench::Args),
+    /// Build the archives for x86-64 and arm64
+    Dist,
+    /// Fuzz one of the parsers
+    Fuzz(fuzz::Args),
     /// Push a recording to a running Pyroscope server, and query it back
     Pyroscope { url: String },
 }
@@ -53,6 +59,8 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Test(args) => test::run(&shell, &args)?,
         Task::Bpf => bpf::build(&shell)?,
         Task::Vm(args) => vm::run(&shell, &args)?,
+        Task::Dist => dist::run(&shell)?,
+        Task::Fuzz(args) => fuzz::run(&shell, &args)?,
         Task::Pyroscope { url } => bench::pyroscope(&shell, &url)?,
         Task::Bench(args) => bench::run(&shell, &args)?,
     }

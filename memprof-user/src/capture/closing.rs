@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use memprof_common::slot;
 
+use super::collector::Recent;
+use super::ledger::Ledger;
 use super::pipeline::Pipeline;
 use super::{Capture, Ending, Finished, Target, Window};
 use crate::model::{Mark, Recording, Run, TICK_NS};
@@ -57,7 +59,7 @@ impl Capture {
     /// Has the places of the closed windows named, in the background.
     pub fn ask_for_names(&mut self) {
         let collector = &mut self.pipeline.collector;
-        collector.stacks.places.ask_for_names(&mut collector.ledger);
+        collector.stacks.places.ask_for_names(true, &mut collector.ledger);
     }
 
     pub fn has_names(&mut self) -> bool {
@@ -73,6 +75,35 @@ impl Capture {
     /// With the names that there are by now.
     pub fn conclude(&mut self, window: Window) -> Recording {
         self.pipeline.collector.conclude(window)
+    }
+
+    pub fn keep_checkpoints(&mut self) {
+        self.pipeline.collector.recent = Some(Recent::default());
+    }
+
+    /// Whether its time is up by then.
+    pub fn ends_by(&self, moment: tokio::time::Instant) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= moment)
+    }
+
+    /// A copy of what has been added since the last one, as a window. Its places are named in the background.
+    pub fn checkpoint(&mut self) -> Window {
+        while self.drain() {}
+        let collector = &mut self.pipeline.collector;
+        collector.stacks.places.ask_for_names(false, &mut collector.ledger);
+        collector.checkpoint(&self.run, clock::monotonic_ns())
+    }
+
+    pub fn conclude_checkpoint(&mut self, window: Window) -> Recording {
+        let collector = &mut self.pipeline.collector;
+        collector.name_tickets();
+        let mut recording = window.into_recording(&mut Ledger::default());
+        recording.run.cost = None;
+        recording.notes.push(
+            "this was saved on the way by a recorder that did not finish: it has no exact totals and no timelines"
+                .to_owned(),
+        );
+        recording
     }
 
     /// Frees what no window needs any more. With `sheds`, that includes caches, and some detail of what is held.

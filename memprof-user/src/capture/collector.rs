@@ -15,7 +15,7 @@ use super::memory::HeapUsers;
 use super::places::Places;
 use super::stacks::{KernelNames, Stack, Stacks};
 use super::tasks::{self, ProcessId, Task, Tasks};
-use super::window::Window;
+use super::window::{Rows, Window};
 use crate::model::{Mark, Recording, Root, Run, TICK_NS};
 use crate::process::{CgroupNames, Processes};
 use crate::procfs::System;
@@ -34,6 +34,14 @@ pub struct Key {
     pub(super) stack: Stack,
 }
 
+/// What has been added since the last checkpoint.
+#[derive(Default)]
+pub struct Recent {
+    rows: Rows,
+    first_tick: u32,
+    first_mark: usize,
+}
+
 pub struct Collector {
     pub processes: Processes,
     pub(super) tasks: Tasks,
@@ -49,6 +57,7 @@ pub struct Collector {
     pub(super) charged_ns: HashMap<ProcessId, u64>,
     pub(super) heap_users: HeapUsers,
     pub(super) marks: Vec<(Mark, Option<ProcessId>)>,
+    pub(super) recent: Option<Recent>,
     /// By tick.
     sums: IndexMap<(Key, u32), Count, FxBuildHasher>,
 }
@@ -80,6 +89,7 @@ impl Collector {
             holdings: Holdings::new([needs_owners(&events), needs_heap(&events)], is_continuous),
             stacks: Stacks::new(places, Runtimes::new(system.clone(), policy)),
             grain: 1,
+            recent: None,
             events,
             is_continuous,
             ledger,
@@ -116,6 +126,7 @@ impl Collector {
     pub fn add(&mut self, key: Key, time_ns: u64, count: Count) {
         if count.value > 0 {
             let tick = (time_ns.saturating_sub(self.start_ns) / TICK_NS) as u32;
+            self.recent.iter_mut().for_each(|recent| recent.rows.push(((key.clone(), tick), count)));
             let sum = self.sums.entry((key, tick - tick % self.grain)).or_default();
             (sum.samples, sum.value) = (sum.samples + count.samples, sum.value.saturating_add(count.value));
         }
@@ -180,9 +191,45 @@ impl Collector {
         }
     }
 
+    /// `run` is that of the whole recording, of which nothing is taken away.
+    pub(super) fn checkpoint(&mut self, run: &Run, now_ns: u64) -> Window {
+        let (held, next_tick) = (self.held_now(), ((now_ns - self.start_ns) / TICK_NS) as u32);
+        let next = Recent { rows: Rows::new(), first_tick: next_tick, first_mark: self.marks.len() };
+        let Recent { rows, first_tick, first_mark } = self.recent.replace(next).unwrap_or_default();
+        let [offset_ns, end_ns] = [first_tick, next_tick].map(|tick| u64::from(tick) * TICK_NS);
+        let earlier = |(mark, process): &(Mark, _)| {
+            (Mark { time_ns: mark.time_ns.saturating_sub(offset_ns), ..mark.clone() }, *process)
+        };
+        let rows = rows.into_iter().map(|((key, tick), count)| ((key, tick.saturating_sub(first_tick)), count));
+        let (history, processes, timelines, charged_ns) = Default::default();
+        Window {
+            run: Run {
+                start_unix_ns: run.start_unix_ns + offset_ns,
+                start_monotonic_ns: run.start_monotonic_ns + offset_ns,
+                duration_ns: end_ns - offset_ns,
+                series: run.start_unix_ns,
+                ..run.clone()
+            },
+            events: self.events.clone(),
+            sums: rows.chain(held).collect(),
+            marks: self.marks[first_mark..].iter().map(earlier).collect(),
+            pools_processes: false,
+            history,
+            processes,
+            timelines,
+            charged_ns,
+        }
+    }
+
+    pub(super) fn name_tickets(&mut self) {
+        let notes: Vec<_> =
+            self.stacks.runtimes.name_tickets().into_iter().filter(|note| !self.ledger.notes.contains(note)).collect();
+        self.ledger.notes.extend(notes);
+    }
+
     /// With the names that there are by now.
     pub fn conclude(&mut self, window: Window) -> Recording {
-        self.ledger.notes.extend(self.stacks.runtimes.name_tickets());
+        self.name_tickets();
         window.into_recording(&mut self.ledger)
     }
 

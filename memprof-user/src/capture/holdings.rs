@@ -159,7 +159,7 @@ pub struct Holdings {
     tick: u32,
     /// By the process whose heap it is, or none for pages, and by where it starts.
     blocks: BTreeMap<(ProcessId, u64), Block>,
-    holders: IndexMap<Holder, Held, FxBuildHasher>,
+    pub holders: IndexMap<Holder, Held, FxBuildHasher>,
     pools: [PoolState; 2],
     processes: HashMap<ProcessId, ProcessState>,
     changed_in_tick: Vec<usize>,

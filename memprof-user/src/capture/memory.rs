@@ -6,7 +6,7 @@ use memprof_common::{Count, Loss, Notice, Sample, kind, slot};
 
 use super::collector::{Collector, Key};
 use super::events::derived;
-use super::holdings::{Amount, Holder, Pool, Step};
+use super::holdings::{Amount, Held, Holder, Pool, Step};
 use super::stacks::Stack;
 use super::tasks::ProcessId;
 use super::timelines::{Reading, Timelines};
@@ -111,6 +111,20 @@ impl Collector {
         self.holdings.push(time_ns, Step::Read { reading, gaps });
     }
 
+    /// What is held, and what was at the peak, in the last tick of any window.
+    pub(super) fn held_now(&self) -> Rows {
+        let both = |(holder, held): (_, &Held)| {
+            counts(holder, held.live(), derived::LIVE).chain(counts(holder, held.at_peak, derived::PEAK))
+        };
+        self.holdings
+            .holders
+            .iter()
+            .flat_map(both)
+            .filter(|(_, count)| count.value > 0)
+            .map(|(key, count)| ((key, u32::MAX), count))
+            .collect()
+    }
+
     /// Adds what is held, and what was at the peak, to the sums. Returns the history of the former.
     pub(super) fn close_holdings(&mut self, halvings: u32) -> (Rows, Timelines) {
         let closed = self.holdings.close(CARRIED_HOLDERS >> halvings, |holder, has_ended, is_minor| Holder {
@@ -118,23 +132,13 @@ impl Collector {
             task: if has_ended { self.tasks.ended_like(&holder.task) } else { holder.task.clone() },
             stack: if is_minor { self.stacks.bare(Root::Unsampled, holder.stack.memory) } else { holder.stack.clone() },
         });
-        let counts = |holder: &Holder, amount: Amount, slots: [u32; 3]| {
-            let all = [(Pool::Pages, amount.bytes), (Pool::Heap, amount.bytes), (Pool::Heap, amount.objects)];
-            let count = |(slot, (_, value))| {
-                (
-                    Key { slot, task: holder.task.clone(), stack: holder.stack.clone() },
-                    Count { samples: amount.samples, value },
-                )
-            };
-            slots.into_iter().zip(all).filter(|(_, (pool, _))| *pool == holder.pool).map(count).collect::<Vec<_>>()
-        };
         for (holder, held) in &closed.holders {
             let peak_tick = closed.peak_ticks[holder.pool as usize];
             for (amount, slots, tick) in
                 [(held.live(), derived::LIVE, closed.last_tick), (held.at_peak, derived::PEAK, peak_tick)]
             {
                 let time_ns = self.start_ns + u64::from(tick) * TICK_NS;
-                counts(holder, amount, slots).into_iter().for_each(|(key, count)| self.add(key, time_ns, count));
+                counts(holder, amount, slots).for_each(|(key, count)| self.add(key, time_ns, count));
             }
         }
         let entries = |&(index, tick, amount): &(usize, u32, Amount)| {
@@ -144,4 +148,13 @@ impl Collector {
         };
         (closed.history.iter().flat_map(entries).collect(), closed.timelines)
     }
+}
+
+/// An amount as the events that its pool has, out of the three in `slots`.
+fn counts(holder: &Holder, amount: Amount, slots: [u32; 3]) -> impl Iterator<Item = (Key, Count)> {
+    let all = [(Pool::Pages, amount.bytes), (Pool::Heap, amount.bytes), (Pool::Heap, amount.objects)];
+    let count = move |(slot, (_, value))| {
+        (Key { slot, task: holder.task.clone(), stack: holder.stack.clone() }, Count { samples: amount.samples, value })
+    };
+    slots.into_iter().zip(all).filter(|(_, (pool, _))| *pool == holder.pool).map(count)
 }

@@ -2,7 +2,7 @@
 //!
 //! A place lives for as long as a stack has it, so that a capture that never ends needs no more and more memory.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ const MAX_WAITING_FILES: usize = 64;
 #[derive(Debug)]
 pub enum Spot {
     Named(Box<str>, Kind),
-    InFile { module: Rc<Module>, file_offset: u64, address: Option<Address>, names: OnceCell<Vec<SourceLine>> },
+    InFile { module: Rc<Module>, file_offset: u64, address: Option<Address>, names: RefCell<Option<Vec<SourceLine>>> },
     Script(Ticket),
 }
 
@@ -51,7 +51,7 @@ impl Spot {
             },
             Self::InFile { module, file_offset, address, names } => {
                 let start = address.map_or(*file_offset, |place| place.function.unwrap_or(place.address));
-                let frames = match names.get().filter(|names| !names.is_empty()) {
+                let frames = match names.borrow().as_ref().filter(|names| !names.is_empty()) {
                     Some(names) => frames(builder, names, Kind::Native),
                     None => vec![builder.unnamed_frame(module.path.as_ref(), start)],
                 };
@@ -75,12 +75,15 @@ impl Spot {
 struct Open {
     binary: Rc<Binary>,
     module: Rc<Module>,
+    /// The places that lack their final names. The first so many have been named for a checkpoint.
     unnamed: Vec<Place>,
+    provisional: usize,
 }
 
 /// One file's places, on their way to be named.
 struct Batch {
     places: Vec<Place>,
+    is_final: bool,
     kept_open: (Option<Arc<TargetFile>>, Option<Arc<Root>>),
 }
 
@@ -121,18 +124,18 @@ impl Places {
                 let module = Module { path: binary.path.to_string_lossy().into_owned(), build_id };
                 let module = self.modules.get(&module).cloned().unwrap_or_else(|| Rc::new(module));
                 self.modules.extend((!module.build_id.is_empty()).then(|| Rc::clone(&module)));
-                Open { binary: Rc::clone(binary), module, unnamed: Vec::new() }
+                Open { binary: Rc::clone(binary), module, unnamed: Vec::new(), provisional: 0 }
             });
             let new = || {
                 let address = binary.elf.as_ref().and_then(|elf| elf.address_of(file_offset));
                 let address = address.map(|address| Address { address, function: function() });
                 let spot =
-                    Spot::InFile { module: Rc::clone(&open.module), file_offset, address, names: OnceCell::new() };
+                    Spot::InFile { module: Rc::clone(&open.module), file_offset, address, names: RefCell::default() };
                 Place::from(Rc::new(spot))
             };
             let place =
                 self.in_modules.entry((Rc::clone(&open.module).into(), file_offset)).or_insert_with(new).clone();
-            let is_unnamed = matches!(&**place, Spot::InFile { names, .. } if names.get().is_none());
+            let is_unnamed = matches!(&**place, Spot::InFile { names, .. } if names.borrow().is_none());
             open.unnamed.extend(is_unnamed.then(|| place.clone()));
             place
         };
@@ -142,14 +145,15 @@ impl Places {
     /// Has the places in these binaries named, and lets the binaries go.
     pub fn release(&mut self, binaries: &[Rc<Binary>], ledger: &mut Ledger) {
         for mut open in binaries.iter().filter_map(|binary| self.open.remove(&binary.id)) {
-            open.ask(&mut self.namer, self.detail, ledger);
+            open.ask(&mut self.namer, self.detail, true, ledger);
         }
         self.take_names(if binaries.is_empty() { usize::MAX } else { MAX_WAITING_FILES }, ledger);
     }
 
-    /// Has every place named, in the background.
-    pub fn ask_for_names(&mut self, ledger: &mut Ledger) {
-        self.open.values_mut().for_each(|open| open.ask(&mut self.namer, self.detail, ledger));
+    /// Has every place named, in the background. Unless that `is_final`, they get cheap names for now.
+    pub fn ask_for_names(&mut self, is_final: bool, ledger: &mut Ledger) {
+        let detail = if is_final { self.detail } else { Detail::Functions };
+        self.open.values_mut().for_each(|open| open.ask(&mut self.namer, detail, is_final, ledger));
     }
 
     /// Takes the names that are ready, and waits until at most `outstanding` files lack theirs. Says whether none does.
@@ -176,13 +180,15 @@ impl Places {
 }
 
 impl Open {
-    fn ask(&mut self, namer: &mut Namer<Batch>, detail: Detail, ledger: &mut Ledger) {
-        if self.unnamed.is_empty() {
+    fn ask(&mut self, namer: &mut Namer<Batch>, detail: Detail, is_final: bool, ledger: &mut Ledger) {
+        let places =
+            if is_final { std::mem::take(&mut self.unnamed) } else { self.unnamed[self.provisional..].to_vec() };
+        self.provisional = self.unnamed.len();
+        if places.is_empty() {
             return;
         }
         let binary = &self.binary;
-        let batch =
-            Batch { places: std::mem::take(&mut self.unnamed), kept_open: (binary.file.clone(), binary.root.clone()) };
+        let batch = Batch { places, is_final, kept_open: (binary.file.clone(), binary.root.clone()) };
         // With a build id, the worker can tell a file that was only touched from one that was rewritten.
         match binary
             .file
@@ -210,14 +216,14 @@ impl Batch {
     fn enter(self, mut reply: Reply, ledger: &mut Ledger) {
         ledger.charge_worker(reply.cpu_ns, reply.peak_rss_bytes);
         ledger.notes.append(&mut reply.notes);
-        if reply.names.is_none() {
+        if reply.names.is_none() && self.is_final {
             ledger.lose(if self.kept_open.0.is_some() { Loss::FileUnreadable } else { Loss::FileGone }, 1);
         }
         for (place, found) in
             self.places.iter().filter(|place| place.address().is_some()).zip(reply.names.unwrap_or_default())
         {
             if let Spot::InFile { names, .. } = &***place {
-                let _ = names.set(found);
+                names.replace(Some(found));
             }
         }
     }

@@ -1,12 +1,13 @@
 //! The options of the verbs that record, and the steps that they share.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 
+use super::partial::Partial;
 use super::print::{self, say};
 use crate::capture::{self, Capture, Finished, Frames, Options, Signals, Target, Unwind, Woken};
 use crate::model::Recording;
@@ -159,9 +160,9 @@ impl CaptureArgs {
         })
     }
 
-    pub fn record(self, save: impl FnOnce(&Recording) -> Result<String>) -> Result<u8> {
+    pub fn record(self, file: &Path, save: impl FnOnce(&Recording) -> Result<String>) -> Result<u8> {
         let options = self.options()?;
-        with_signals(async |signals| record(options, signals, save).await)
+        with_signals(async |signals| record(options, file, signals, save).await)
     }
 }
 
@@ -171,26 +172,28 @@ pub fn with_signals<T>(work: impl AsyncFnOnce(&mut Signals) -> Result<T>) -> Res
     runtime.block_on(async { work(&mut Signals::catch()?).await })
 }
 
-/// Records, has `save` write the output and return the closing words, and returns the exit code.
+/// Records, has `save` write `file` and return the closing words, and returns the exit code.
 pub async fn record(
     options: Options,
+    file: &Path,
     signals: &mut Signals,
     save: impl FnOnce(&Recording) -> Result<String>,
 ) -> Result<u8> {
     // A command has the terminal to itself.
     let progress = if options.target.is_command() { ProgressBar::hidden() } else { print::spinner() };
     let mut capture = Capture::prepare(options)?;
+    let mut partial = Partial::beside(file, &mut capture);
     capture.begin()?;
     log::info!("sampling");
     if !progress.is_hidden() {
         progress.set_message(format!("recording {}; Ctrl-C ends it", clipped(capture.target(), 50)));
         progress.enable_steady_tick(Duration::from_millis(250));
     }
-    let Woken::Ended(ending) =
-        capture.sample_until(signals, std::future::pending::<std::convert::Infallible>()).await?;
+    let never = std::future::pending::<std::convert::Infallible>();
+    let Woken::Ended(ending) = Partial::sample_until(&mut partial, &mut capture, signals, never).await?;
     let mut finished = capture.end(ending);
     progress.finish_and_clear();
-    let saved = save(&finished.recording);
+    let saved = Partial::settle(partial, save(&finished.recording));
     let code = conclude(&mut finished, signals).await?;
     say(&saved?);
     Ok(code)

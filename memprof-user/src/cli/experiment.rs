@@ -127,7 +127,8 @@ pub fn run(args: &Args) -> Result<u8> {
         for (name, experiment) in experiments {
             let directory = Directory::create(&args.output.join(name))?;
             say(&format!("{name}: {}\n", describe(&experiment)));
-            let code = capture_args::record(experiment.options()?, signals, |recording| {
+            let file = directory.path().join(super::record::DEFAULT_FILE);
+            let code = capture_args::record(experiment.options()?, &file, signals, |recording| {
                 let mut recording = recording.clone();
                 recording.run.target = name.to_owned();
                 recording.processes.iter_mut().for_each(|process| process.name = name.to_owned());

@@ -13,6 +13,7 @@ mod heap_library;
 mod info;
 mod manual;
 mod moment;
+mod partial;
 mod print;
 mod profile;
 mod push;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::capture_args::CaptureArgs;
+use super::record::DEFAULT_FILE;
 use super::report::ReportArgs;
 
 #[derive(clap::Args)]
@@ -15,5 +16,5 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let directory = args.report.prepare()?;
-    args.capture.record(|recording| args.report.write(&directory, recording))
+    args.capture.record(&directory.path().join(DEFAULT_FILE), |recording| args.report.write(&directory, recording))
 }

@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let destination = Destination::prepare(&args.output)?;
-    args.capture.record(|recording| save(destination, &args.output, recording))
+    args.capture.record(&args.output, |recording| save(destination, &args.output, recording))
 }
 
 /// Returns the closing words.

@@ -16,6 +16,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 
 use super::capture_args::{CaptureArgs, conclude, with_signals};
+use super::partial::Partial;
 use super::print::say;
 use super::record;
 use crate::capture::{Capture, Ending, Signals, Woken};
@@ -155,14 +156,16 @@ pub fn start(args: StartArgs) -> Result<u8> {
 
 async fn detached(state: &State<'_>, capture: CaptureArgs, output: &Path, signals: &mut Signals) -> Result<u8> {
     let (destination, mut capture) = (Destination::prepare(output)?, Capture::prepare(capture.options()?)?);
+    let mut partial = Partial::beside(output, &mut capture);
     capture.begin()?;
     let listener = UnixListener::bind(state.file("socket"))?;
     let ending = loop {
-        let (order, mut stream) = match capture.sample_until(signals, next_order(&listener)).await? {
-            Woken::By(Ok(order)) => order,
-            Woken::By(Err(_)) => continue,
-            Woken::Ended(ending) => break ending,
-        };
+        let (order, mut stream) =
+            match Partial::sample_until(&mut partial, &mut capture, signals, next_order(&listener)).await? {
+                Woken::By(Ok(order)) => order,
+                Woken::By(Err(_)) => continue,
+                Woken::Ended(ending) => break ending,
+            };
         if order == STOP {
             break Ending::TimeIsUp;
         }
@@ -176,7 +179,7 @@ async fn detached(state: &State<'_>, capture: CaptureArgs, output: &Path, signal
         }
     };
     let mut finished = capture.end(ending);
-    let saved = record::save(destination, &std::path::absolute(output)?, &finished.recording);
+    let saved = Partial::settle(partial, record::save(destination, &std::path::absolute(output)?, &finished.recording));
     let code = conclude(&mut finished, signals).await?;
     let result = saved.map_or_else(|error| (super::ERROR, format!("memprof: {error:#}\n")), |words| (code, words));
     state.directory.write(format!("{}.result", state.name), PRIVATE, &serde_json::to_vec(&result)?)?;
@@ -199,9 +202,9 @@ fn why_absent(state: &State<'_>) -> anyhow::Error {
         () if state.is_running() || state.result().is_some() => {
             anyhow!("the recorder `{name}` has ended by itself. `memprof stop` says how")
         }
-        () if state.file("socket").exists() => anyhow!(
-            "the recorder `{name}` was killed, and its recording is not complete. `memprof start` begins another"
-        ),
+        () if state.file("socket").exists() => {
+            anyhow!("the recorder `{name}` was killed. What it had saved is beside its file, in *.partial-*")
+        }
         () => anyhow!("no recorder `{name}` is running as this user. `memprof start` begins one"),
     }
 }

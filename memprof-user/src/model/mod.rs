@@ -6,6 +6,7 @@
 mod builder;
 mod event;
 pub mod gate;
+mod limits;
 mod merge;
 pub mod pprof;
 mod time;
@@ -15,37 +16,52 @@ use std::collections::BTreeMap;
 
 pub use builder::Builder;
 pub use event::*;
+pub use limits::*;
 pub use merge::{Merger, merge};
 use serde::{Deserialize, Serialize};
 pub use time::*;
-pub use validate::{Invalid, MAX_DEPTH};
+pub use validate::Invalid;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Recording {
     pub run: Run,
+    #[serde(deserialize_with = "at_most::<MAX_EVENTS, _, _>")]
     pub events: Vec<Event>,
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub processes: Vec<Process>,
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub tasks: Vec<Task>,
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub modules: Vec<Module>,
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub functions: Vec<Function>,
+    #[serde(deserialize_with = "at_most::<MAX_STACKS, _, _>")]
     pub locations: Vec<Location>,
+    #[serde(deserialize_with = "at_most::<MAX_STACKS, _, _>")]
     pub stacks: Vec<Stack>,
+    #[serde(deserialize_with = "at_most::<MAX_SAMPLES, _, _>")]
     pub samples: Vec<Sample>,
     /// For the `*-live` events: what a task and stack held at the end of each tick in which that changed.
+    #[serde(deserialize_with = "at_most::<MAX_SAMPLES, _, _>")]
     pub history: Vec<Sample>,
     /// The whole machine's CPU time.
     pub system: Vec<CpuPoint>,
     /// The whole machine's paging.
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub paging: Vec<PagingPoint>,
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub snapshots: Vec<Snapshot>,
     /// The stretches of time between windows for which there is none.
     pub breaks: Vec<[u64; 2]>,
     /// Of merged windows: each moment from which there was another rate, with its frequency and its halvings.
     pub rates: Vec<(u64, u64, u32)>,
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub marks: Vec<Mark>,
+    #[serde(deserialize_with = "at_most::<MAX_EVENTS, _, _>")]
     pub losses: Vec<Loss>,
     /// What was skipped or changed while recording, and why: one line each.
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub notes: Vec<String>,
 }
 

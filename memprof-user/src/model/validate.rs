@@ -2,10 +2,7 @@
 
 use std::fmt;
 
-use super::Recording;
-
-/// The most frames in one stack, inlined ones included.
-pub const MAX_DEPTH: usize = 65_536;
+use super::{MAX_DEPTH, MAX_FRAMES, Recording};
 
 #[derive(Debug, PartialEq)]
 pub struct Invalid(&'static str);
@@ -47,6 +44,7 @@ impl Recording {
             let named = location.frames.iter().all(|frame| within(frame.function, &self.functions));
             require(named && !location.frames.is_empty(), "a location has no function")?;
         }
+        let mut frames = 0;
         for stack in &self.stacks {
             let mut depth = 0;
             for &location in &stack.locations {
@@ -54,6 +52,8 @@ impl Recording {
                 depth += self.locations[location as usize].frames.len();
             }
             require(depth <= MAX_DEPTH, "a stack is deeper than 65,536 frames")?;
+            frames += depth;
+            require(frames <= MAX_FRAMES, "its stacks have more than 536 million frames together")?;
         }
         let mut totals = vec![(0u128, 0u128); self.events.len()];
         for sample in self.samples.iter().chain(&self.history) {

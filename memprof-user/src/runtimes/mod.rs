@@ -12,6 +12,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::rc::Rc;
 
+pub use code_map::CodeMap;
 use jit::Jits;
 pub use jit::Leftovers;
 use memprof_common::{Code, GoLayout, ScriptFrame};

@@ -51,6 +51,7 @@ fn convert(text: &str) -> Result<Recording> {
                 end.escape_debug()
             )
         })?;
+        ensure!(recording.stacks.len() < crate::model::MAX_STACKS, "it has more than 16 million stacks");
         ids.clear();
         let mut location_of = |frames| {
             *locations.entry(frames).or_insert_with(|| {

@@ -12,31 +12,45 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 pub use folded::UNNAMED_EVENT;
-pub use native::encode;
+pub use native::{encode, from_message_pack};
 
 use crate::model::Recording;
 
 /// The most that any input may hold, once it is decompressed.
 const MAX_BYTES: u64 = 1 << 30;
+const TOO_LARGE: &str = "it holds more than 1 GiB. Give a part of it";
+const UNPACKED_AT_ONCE: u64 = 64 << 20;
 
 /// A file's bytes, without gzip around them.
 pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
-    let within_limit = |input: &mut dyn Read, expected: u64| -> Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(expected.min(MAX_BYTES) as usize + 1);
-        input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_BYTES, "it holds more than 1 GiB");
-        Ok(bytes)
-    };
-    let mut file = File::open(path).map_err(|error| {
+    let file = File::open(path).map_err(|error| {
         anyhow!("cannot open {}: {error}. Check its name, and that you may read it", path.display())
     })?;
     let size = file.metadata().map_or(0, |metadata| metadata.len());
-    let bytes = within_limit(&mut file, size).and_then(|bytes| match bytes[..] {
-        [0x1f, 0x8b, ..] => within_limit(&mut flate2::read::MultiGzDecoder::new(&*bytes), size)
-            .context("its gzip is damaged or cut short"),
-        _ => Ok(bytes),
-    });
+    let bytes = within_limit(file, size)
+        .and_then(|bytes| if bytes.starts_with(&[0x1f, 0x8b]) { gunzip(&bytes) } else { Ok(bytes) });
     bytes.with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn within_limit(input: impl Read, expected: u64) -> Result<Vec<u8>> {
+    ensure!(expected <= MAX_BYTES, TOO_LARGE);
+    let mut bytes = Vec::with_capacity(expected as usize + 1);
+    input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, TOO_LARGE);
+    Ok(bytes)
+}
+
+fn gunzip(packed: &[u8]) -> Result<Vec<u8>> {
+    let (start, mut bytes) = (|| flate2::bufread::MultiGzDecoder::new(packed), Vec::new());
+    let mut input = start().take(UNPACKED_AT_ONCE);
+    // The rest is only measured at first, so that a bomb costs no memory.
+    let rest = input
+        .read_to_end(&mut bytes)
+        .and_then(|_| std::io::copy(&mut input.into_inner().take(MAX_BYTES), &mut std::io::sink()));
+    match rest.context("its gzip is damaged or cut short")? {
+        0 => Ok(bytes),
+        rest => within_limit(start(), UNPACKED_AT_ONCE + rest),
+    }
 }
 
 /// Reads a recording, a pprof profile or folded stacks, whichever the file is.

@@ -54,5 +54,12 @@ pub fn decode(file: &[u8]) -> Option<Result<Recording>> {
 fn decode_body(body: &[u8]) -> Result<Recording> {
     let size = zstd::zstd_safe::get_frame_content_size(body).ok().flatten();
     let size = size.filter(|&size| size <= MAX_BYTES).context("it unpacks to more than 1 GiB")?;
-    Ok(rmp_serde::from_slice(&zstd::bulk::decompress(body, size as usize)?)?)
+    from_message_pack(&zstd::bulk::decompress(body, size as usize)?)
+}
+
+/// It has not been validated yet.
+pub fn from_message_pack(bytes: &[u8]) -> Result<Recording> {
+    let mut input = rmp_serde::Deserializer::from_read_ref(bytes);
+    input.set_max_depth(32);
+    Ok(serde::Deserialize::deserialize(&mut input)?)
 }

@@ -9,7 +9,8 @@ use rustc_hash::FxHashMap;
 
 use crate::model::pprof::{self, LABELS};
 use crate::model::{
-    Builder, Event, Frame, Function, Kind, Location, Module, Process, Recording, Run, Sample, Stack, Task, Unit,
+    Builder, Event, Frame, Function, Kind, Location, MAX_EVENTS, MAX_STACKS, Module, Process, Recording, Run, Sample,
+    Stack, Task, Unit,
 };
 
 const DANGLING: &str = "it refers to something that it does not hold";
@@ -19,10 +20,25 @@ pub fn decode(bytes: bytes::Bytes) -> Option<Result<Recording>> {
     let is_profile = |profile: &pprof::Profile| {
         !profile.sample_types.is_empty() && profile.string_table.first().is_some_and(|first| first.is_empty())
     };
+    if records(&bytes)? > MAX_STACKS {
+        return Some(Err(anyhow::anyhow!("it has more than 16 million records")));
+    }
     pprof::Profile::decode(bytes).ok().filter(is_profile).map(|profile| convert(&profile))
 }
 
+/// Counts them up to just past the limit. Each takes many times its two bytes once it is decoded.
+fn records(mut bytes: &[u8]) -> Option<usize> {
+    let mut count = 0;
+    while !bytes.is_empty() && count <= MAX_STACKS {
+        let (tag, wire_type) = prost::encoding::decode_key(&mut bytes).ok().filter(|&(tag, _)| tag < 32)?;
+        prost::encoding::skip_field(wire_type, tag, &mut bytes, Default::default()).ok()?;
+        count += 1;
+    }
+    Some(count)
+}
+
 fn convert(profile: &pprof::Profile) -> Result<Recording> {
+    ensure!(profile.sample_types.len() <= MAX_EVENTS, "it has more than {MAX_EVENTS} types of sample");
     let texts: Vec<Cow<'_, str>> = profile.string_table.iter().map(|bytes| String::from_utf8_lossy(bytes)).collect();
     let text = |index: u64| texts.get(index as usize).map(AsRef::as_ref).context(DANGLING);
     let mut builder = Builder::default();
