@@ -24,7 +24,7 @@ spec:
             - agent
             - --dir=/var/lib/memprof
             - --pyroscope=http://pyroscope:4040
-            - --label=host=$(NODE)
+            - --host=$(NODE)
             - --metrics=0.0.0.0:9464
           env:
             - { name: NODE, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
@@ -43,6 +43,7 @@ spec:
             appArmorProfile: { type: Unconfined }
             capabilities:
               drop: [ALL]
+              # Debian and Ubuntu also want SYS_ADMIN, unless kernel.perf_event_paranoid is 2 or lower.
               add: [BPF, PERFMON, SYS_PTRACE, CHECKPOINT_RESTORE, DAC_READ_SEARCH, SYSLOG]
           volumeMounts:
             - { name: windows, mountPath: /var/lib/memprof }

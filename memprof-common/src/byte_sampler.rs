@@ -6,13 +6,17 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The interval doubles after this many samples within one period.
-const SAMPLES_PER_DOUBLING: u32 = 64;
-/// It halves again after a period with fewer than this many.
-const QUIET_SAMPLES: u32 = 24;
 const MAX_DOUBLINGS: u32 = 12;
 /// While the interval is widened, the clock is read once in this many events.
 const EVENTS_PER_CLOCK_READ: u32 = 32;
+
+/// The interval doubles after `samples` within one period, and halves after a period with under 3/8 of them.
+#[derive(Clone, Copy)]
+pub struct Quota {
+    /// A power of two; 0 for no limit.
+    pub samples: u32,
+    pub period_ns: u64,
+}
 
 /// What the sampler needs from its surroundings. It asks for neither on its common path.
 pub trait Dice {
@@ -38,21 +42,20 @@ pub struct ByteSampler {
 
 impl ByteSampler {
     /// Passes `bytes`, and returns how many bytes their stack stands for: 0 if it is not sampled.
-    /// The interval widens to keep to a few dozen samples in each `period_ns`, unless that is 0.
     #[inline(always)]
-    pub fn pass(&mut self, bytes: u64, interval: u64, period_ns: u64, dice: &mut impl Dice) -> u64 {
+    pub fn pass(&mut self, bytes: u64, interval: u64, quota: Quota, dice: &mut impl Dice) -> u64 {
         if self.doublings != 0 {
             self.events = self.events.wrapping_add(1);
             if self.events.is_multiple_of(EVENTS_PER_CLOCK_READ) {
-                self.end_period(dice.now_ns(), period_ns);
+                self.end_period(dice.now_ns(), quota);
             }
         }
         let interval = interval << (self.doublings & 15);
         let value = if bytes >= interval { bytes } else { self.cross_points(bytes, interval, dice) };
-        if value != 0 && period_ns != 0 {
-            self.end_period(dice.now_ns(), period_ns);
+        if value != 0 && quota.samples != 0 {
+            self.end_period(dice.now_ns(), quota);
             self.samples += 1;
-            if self.samples.is_multiple_of(SAMPLES_PER_DOUBLING) && self.doublings < MAX_DOUBLINGS {
+            if self.samples.is_multiple_of(quota.samples) && self.doublings < MAX_DOUBLINGS {
                 self.doublings += 1;
             }
         }
@@ -80,12 +83,12 @@ impl ByteSampler {
     }
 
     #[inline(always)]
-    fn end_period(&mut self, now_ns: u64, period_ns: u64) {
-        let periods = now_ns.wrapping_sub(self.period_start_ns) / period_ns.max(1);
+    fn end_period(&mut self, now_ns: u64, quota: Quota) {
+        let periods = now_ns.wrapping_sub(self.period_start_ns) / quota.period_ns;
         if periods == 0 {
             return;
         }
-        if self.doublings != 0 && (self.samples < QUIET_SAMPLES || periods > 1) {
+        if self.doublings != 0 && (self.samples < quota.samples * 3 / 8 || periods > 1) {
             self.doublings = if periods > 1 { 0 } else { self.doublings - 1 };
             // Abandon the wide stratum, or the quiet that follows a burst would be sampled as coarsely.
             (self.to_point, self.after_point, self.stratum) = (0, 0, 0);
@@ -103,6 +106,8 @@ mod tests {
 
     const PAGE: u64 = 4096;
     const INTERVAL: u64 = 256 << 10;
+
+    const NEVER: Quota = Quota { samples: 0, period_ns: 100_000_000 };
 
     struct Fake {
         state: u64,
@@ -127,7 +132,7 @@ mod tests {
         fn the_total_is_within_one_interval(state: u64, orders in prop::collection::vec(0..10u32, 0..2000)) {
             let (mut sampler, mut dice) = (ByteSampler::zeroed(), Fake { state, now_ns: 0 });
             let exact: u64 = orders.iter().map(|order| PAGE << order).sum();
-            let sampled: u64 = orders.iter().map(|order| sampler.pass(PAGE << order, INTERVAL, 0, &mut dice)).sum();
+            let sampled: u64 = orders.iter().map(|order| sampler.pass(PAGE << order, INTERVAL, NEVER, &mut dice)).sum();
             prop_assert!(exact.abs_diff(sampled) <= INTERVAL);
         }
     }
@@ -137,7 +142,7 @@ mod tests {
         let (mut sampler, mut dice) = (ByteSampler::zeroed(), Fake { state: 7, now_ns: 0 });
         let mut values = [0, 0];
         for page in 0..2_000_000 {
-            values[usize::from(page % 64 < 16)] += sampler.pass(PAGE, INTERVAL, 0, &mut dice);
+            values[usize::from(page % 64 < 16)] += sampler.pass(PAGE, INTERVAL, NEVER, &mut dice);
         }
         let share = values[1] as f64 / (values[0] + values[1]) as f64;
         assert!((share - 0.25).abs() < 0.01, "{share}");
@@ -149,7 +154,7 @@ mod tests {
         let mut run = |pages: u64, ns_per_page: u64| -> Vec<u64> {
             let pass = |_| {
                 dice.now_ns += ns_per_page;
-                sampler.pass(PAGE, INTERVAL, 100_000_000, &mut dice)
+                sampler.pass(PAGE, INTERVAL, Quota { samples: 64, ..NEVER }, &mut dice)
             };
             (0..pages).map(pass).filter(|&value| value != 0).collect()
         };

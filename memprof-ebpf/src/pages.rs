@@ -6,7 +6,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
-use memprof_common::{ByteSampler, Process, kind, signal, slot, widening};
+use memprof_common::{ByteSampler, Process, Quota, kind, signal, slot, widening};
 
 use crate::filter;
 use crate::kernel::{KernelDice, Task, TypedTask, add, load, now_ns, setting};
@@ -16,9 +16,9 @@ use crate::stack::{Program, Scratch};
 const MIGRATE_MOVABLE: u64 = 1;
 /// Of a larger block, only this many words' worth of pages is followed.
 const MAX_WORDS: u64 = 33;
-/// A busy CPU, or a busy site, settles at a few dozen stacks in this time.
-const CPU_PERIOD_NS: u64 = 100_000_000;
-const SITE_PERIOD_NS: u64 = 300_000_000_000;
+const CPU_QUOTA: Quota = Quota { samples: 64, period_ns: 100_000_000 };
+/// A leak of a mebibyte a minute stays within it.
+const SITE_QUOTA: Quota = Quota { samples: 16, period_ns: 180_000_000_000 };
 
 /// One sampler for allocations and one for frees. All processes share them, so that one which
 /// allocates less than an interval in its whole life still has its fair chance.
@@ -169,10 +169,10 @@ fn count(
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn pass_cpu(direction: u32, bytes: u64) -> u64 {
-    let period_ns = if setting!(page_widening) == widening::BY_CPU { CPU_PERIOD_NS } else { 0 };
+    let quota = if setting!(page_widening) == widening::BY_CPU { CPU_QUOTA } else { Quota { samples: 0, ..CPU_QUOTA } };
     PAGE_SAMPLERS
         .entry(direction)
-        .map_or(0, |sampler| sampler.pass(bytes, setting!(page_interval), period_ns, &mut KernelDice))
+        .map_or(0, |sampler| sampler.pass(bytes, setting!(page_interval), quota, &mut KernelDice))
 }
 
 #[unsafe(no_mangle)]
@@ -183,5 +183,10 @@ extern "C" fn pass_site(site: u64, bytes: u64) -> u64 {
     }
     let Some(sampler) = SITE_SAMPLERS.entry(site) else { return bytes };
     let halvings = read_signal(signal::HALVINGS) & 15;
-    sampler.pass(bytes, setting!(page_interval) << halvings, SITE_PERIOD_NS << halvings, &mut KernelDice)
+    sampler.pass(
+        bytes,
+        setting!(page_interval) << halvings,
+        Quota { period_ns: SITE_QUOTA.period_ns << halvings, ..SITE_QUOTA },
+        &mut KernelDice,
+    )
 }

@@ -163,7 +163,7 @@ fn the_bundle_describes_the_machine_without_its_secrets() {
 fn flags_override_the_environment_and_that_the_file_and_metrics_are_served() {
     let sandbox = Sandbox::default();
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    sandbox.write("agent.toml", format!("frequency = 11\nwindow = '1h'\nevent = ['cpu']\nuser_only = true\nmetrics = '127.0.0.1:{port}'\ndir = 'other'\n"));
+    sandbox.write("agent.toml", format!("frequency = 11\nwindow = '30m'\nevent = ['cpu']\nuser_only = true\nmetrics = '127.0.0.1:{port}'\ndir = 'other'\n"));
     let output = sandbox.isolated(&format!(
         "export MEMPROF_WINDOW=200ms MEMPROF_FREQUENCY=22; split 100 & agent --config agent.toml -F 33; windows 3
          for path in health metrics; do curl -fsS --noproxy '*' 127.0.0.1:{port}/$path; done; finish"

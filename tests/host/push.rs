@@ -73,7 +73,7 @@ fn services_are_named_after_containers_and_units_and_their_number_is_bounded() {
     );
     assert_eq!(labels_in(format!("/kubepods/pod1/{id}"), &kubelet), "shop/side-car side-car web-5d shop");
     assert_eq!(labels_in(format!("/system.slice/docker-{id}.scope"), &docker), "db db  ");
-    assert_eq!(labels_in(format!("/other/{id}"), "true"), "split abababababab  ");
+    assert_eq!(labels_in(format!("/other/{id}"), "true"), "split   ");
     assert_eq!(labels_in("/system.slice/nginx.service".to_owned(), "true"), "nginx   ");
 
     let _sink = sandbox.sink("pyroscope");

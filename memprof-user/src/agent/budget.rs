@@ -4,6 +4,8 @@ use crate::model::Run;
 
 /// The rate doubles again only if that would leave room, so that it does not go back and forth.
 const RECOVERS_BELOW: f64 = 0.4;
+/// Much of a window's cost does not go by the rate, so after this many that fit, it doubles on trial.
+const TRIES_AFTER: u32 = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
@@ -15,13 +17,15 @@ pub struct Budget {
 
 impl Budget {
     /// How often to halve the rate after a window of this size, and why. The rate stays above one a second.
-    pub fn halvings(&self, run: &Run, bytes: u64, cpu_ns: u64) -> (u32, &'static str) {
+    /// `steady` windows before it have had the same rate.
+    pub fn halvings(&self, run: &Run, bytes: u64, cpu_ns: u64, steady: u32) -> (u32, &'static str) {
         let seconds = run.duration_ns as f64 / 1e9;
         let cpu = cpu_ns as f64 / 1e9 / (self.cpu_share * seconds * f64::from(run.cpus));
         let disk = bytes as f64 / (self.disk_bytes_per_second * seconds);
         let halved = (run.halvings + 1).min(run.frequency_hz.max(1).ilog2().min(15));
         match cpu.max(disk) {
             ..RECOVERS_BELOW => (run.halvings.saturating_sub(1), "there is room again"),
+            ..=1.0 if steady >= TRIES_AFTER => (run.halvings.saturating_sub(1), "there may be room again"),
             ..=1.0 => (run.halvings, "it fits"),
             _ if cpu > disk => (halved, "the agent took more than --max-cpu"),
             _ => (halved, "a window outgrew its part of --max-disk"),

@@ -45,6 +45,7 @@ impl Writer {
             snapshots,
             notes,
             description: None,
+            steady: 0,
         };
         let work = move || {
             desk.describe();
@@ -95,6 +96,8 @@ struct Desk {
     snapshots: Vec<Snapshot>,
     /// Those that have been logged.
     notes: HashSet<String>,
+    /// The windows since the rate last changed.
+    steady: u32,
     /// Until it has been written.
     description: Option<Recording>,
 }
@@ -183,12 +186,14 @@ impl Desk {
         status.memory_bytes
     }
 
-    fn adapt(&self, run: &Run, bytes: u64, cpu_ns: u64) {
-        let (halvings, reason) = self.budget.halvings(run, bytes, cpu_ns);
+    fn adapt(&mut self, run: &Run, bytes: u64, cpu_ns: u64) {
+        let (halvings, reason) = self.budget.halvings(run, bytes, cpu_ns, self.steady);
+        self.steady += 1;
         // A window from before the last change says nothing of the present rate.
         let mut status = self.shared.status();
         if run.halvings == status.halvings && halvings != std::mem::replace(&mut status.halvings, halvings) {
             drop(status);
+            self.steady = 0;
             (self.shared.log)(Happening::RateChanged { hz: Run { halvings, ..run.clone() }.rate_hz(), reason });
         }
     }

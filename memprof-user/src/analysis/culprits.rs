@@ -59,6 +59,8 @@ pub fn find(sides: [&[Recording]; 2], metric: Metric, whole: Estimate) -> Vec<Cu
             let Some(event) = recording.event_index(metric.traits().event) else { continue };
             // Shares stay the same when the machine's speed does not, and sampling slows all code alike.
             let total: u64 = recording.samples_of(event).map(|sample| sample.value).sum();
+            // Blocked time is only a part of wall time.
+            let total = if metric == Metric::Wall { recording.run.duration_ns } else { total };
             let scale = [1.0, 1.0 + whole.change][side] / total as f64;
             let owners = Owners::new(recording);
             for (stack, weight) in by_stack(recording, event) {

@@ -89,6 +89,8 @@ impl Filter {
         // These are totals over all of it.
         recording.run.scheduling = None;
         recording.run.is_filtered = true;
+        let [start_ns, end_ns] = recording.run.stretch_ns.unwrap_or([0, recording.run.duration_ns]);
+        recording.run.stretch_ns = Some([time_ns.start, time_ns.end].map(|time_ns| time_ns.min(end_ns).max(start_ns)));
     }
 }
 

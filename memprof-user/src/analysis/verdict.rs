@@ -54,7 +54,11 @@ pub fn judge(before: Before<'_>, after: &[Measured], limits: &Limits) -> Vec<Jud
         Before::Paired(runs) => runs,
         Before::Saved(baseline, ..) => &baseline.runs,
     };
-    let has = |runs: &[Measured], metric| runs.iter().any(|run| run.contains_key(&metric));
+    // Counters that are mostly off the hardware would keep every verdict open.
+    let has = |runs: &[Measured], metric| {
+        let count = runs.iter().filter(|run| run.contains_key(&metric)).count();
+        count > 0 && (4 * count >= 3 * runs.len() || limits.thresholds.contains_key(&metric))
+    };
     let is_gated = |metric| metric != Metric::Wall || limits.gates_wall || limits.thresholds.contains_key(&metric);
     let mut metrics: Vec<_> =
         Metric::ALL.into_iter().filter(|&metric| has(earlier, metric) && has(after, metric)).collect();
@@ -78,8 +82,7 @@ pub fn judge(before: Before<'_>, after: &[Measured], limits: &Limits) -> Vec<Jud
         let threshold = threshold.max(metric.traits().floor / (median(&old) + 1.0));
         let judged = decide(metric, &old, &values(after, metric), logarithms, threshold);
         // Where time cannot be compared, a budget is the only way to judge it.
-        let is_left_to_budget =
-            hopeless.is_some() && metric.traits().is_speed && limits.budgets.contains_key(&Metric::Cpu);
+        let is_left_to_budget = hopeless.is_some() && limits.budgets.contains_key(&Metric::Cpu);
         Judged { is_gated: is_gated(metric) && !is_left_to_budget, hopeless, ..judged }
     };
     let budgeted = |(&metric, &budget): (&Metric, &u64)| {

@@ -66,6 +66,8 @@ pub struct Probes {
     heap_probes: Vec<UProbeLink>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     processes: HashMap<MapData, u32, Plain<Process>>,
+    /// How many were in that table at the last look.
+    seen_processes: std::cell::Cell<u32>,
     listed: HashMap<MapData, u32, u32>,
     gaps: HashMap<MapData, u32, Plain<[u64; 2]>>,
     runtimes: HashMap<MapData, u32, Plain<Runtime>>,
@@ -144,6 +146,7 @@ impl Probes {
             heap_probes: Vec::new(),
             logger: (plan.settings.logs != 0).then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
             processes: take_map(&mut ebpf, "PROCESSES")?,
+            seen_processes: 0.into(),
             listed: take_map(&mut ebpf, "LISTED")?,
             gaps: take_map(&mut ebpf, "GAPS")?,
             runtimes: take_map(&mut ebpf, "RUNTIMES")?,
@@ -217,7 +220,23 @@ impl Probes {
 
     /// The target's processes that have not been reported as freed.
     pub fn processes(&self) -> impl Iterator<Item = Process> {
-        self.processes.iter().flatten().map(|(_, process)| process.0)
+        self.seen_processes.set(0);
+        self.processes
+            .iter()
+            .flatten()
+            .inspect(|_| self.seen_processes.update(|seen| seen + 1))
+            .map(|(_, process)| process.0)
+    }
+
+    /// A process whose end found no room in a ring stays in the table. Takes those out once that is half full.
+    pub fn remove_ended_if_crowded(&mut self, has_ended: impl Fn(&Process) -> bool) -> Vec<Process> {
+        let mut all: Vec<_> = if self.seen_processes.get() > MAX_PROCESSES / 2 {
+            self.processes.iter().flatten().collect()
+        } else {
+            Vec::new()
+        };
+        all.retain(|(key, process)| has_ended(&process.0) && self.processes.remove(key).is_ok());
+        all.into_iter().map(|(_, process)| process.0).collect()
     }
 
     /// The threads that are blocked now, by their ids in the initial PID namespace.

@@ -44,7 +44,7 @@ impl Capture {
         self.pipeline.probes.set_halvings(halvings);
         self.pipeline.probes.start_generation(end_ns);
         self.read_system(end_ns, 0, true);
-        while self.drain() {}
+        self.drain();
         self.pipeline.collector.holdings.advance(end_ns);
         let run = self.wind_up(end_ns, false);
         (self.run.start_monotonic_ns, self.run.halvings) = (end_ns, halvings);
@@ -88,7 +88,7 @@ impl Capture {
 
     /// A copy of what has been added since the last one, as a window. Its places are named in the background.
     pub fn checkpoint(&mut self) -> Window {
-        while self.drain() {}
+        self.drain();
         let collector = &mut self.pipeline.collector;
         collector.stacks.places.ask_for_names(false, &mut collector.ledger);
         collector.checkpoint(&self.run, clock::monotonic_ns())
@@ -109,6 +109,10 @@ impl Capture {
     /// Frees what no window needs any more. With `sheds`, that includes caches, and some detail of what is held.
     pub fn shrink(&mut self, sheds: bool) {
         let Pipeline { probes, collector, .. } = &mut self.pipeline;
+        probes
+            .remove_ended_if_crowded(|process| !self.system.is_running(process.pid))
+            .iter()
+            .for_each(|process| collector.process_ended(process));
         collector.tasks.shrink();
         if collector.stacks.shrink(sheds) {
             probes.start_script_epoch(clock::monotonic_ns());

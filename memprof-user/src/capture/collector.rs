@@ -72,15 +72,15 @@ pub fn scaled(value: u64, enabled_ns: u64, running_ns: u64) -> u64 {
 }
 
 impl Collector {
-    /// `memprof` is the program that names addresses. One that `is_continuous` carries what is held from window to window.
+    /// `memprof` is the program that names addresses. A continuous one carries what is held from window to window.
     pub fn new(
         events: Vec<EventSpec>,
         processes: Processes,
         system: &System,
         policy: Policy,
         memprof: PathBuf,
-        is_continuous: bool,
     ) -> Result<Self> {
+        let is_continuous = policy.is_continuous;
         let places = Places::new(memprof, if is_continuous { Detail::Functions } else { Detail::Lines })?;
         let (ledger, start_ns, charged_ns, heap_users, marks, sums) = Default::default();
         Ok(Self {
@@ -187,7 +187,7 @@ impl Collector {
             timelines,
             marks: std::mem::take(&mut self.marks),
             charged_ns: std::mem::take(&mut self.charged_ns),
-            pools_processes: self.is_continuous,
+            is_sparing: self.is_continuous,
         }
     }
 
@@ -213,7 +213,7 @@ impl Collector {
             events: self.events.clone(),
             sums: rows.chain(held).collect(),
             marks: self.marks[first_mark..].iter().map(earlier).collect(),
-            pools_processes: false,
+            is_sparing: false,
             history,
             processes,
             timelines,

@@ -231,18 +231,29 @@ impl Holdings {
         for state in self.processes.values_mut() {
             (state.holders, state.bytes, state.anonymous_bytes, state.last_freed) = Default::default();
         }
-        // Among equals the newest, so that a leak which has just begun keeps its stack.
-        let mut order: Vec<_> = holders.iter().enumerate().filter(|(_, (_, held))| held.now.bytes > 0).collect();
-        order.sort_by_key(|&(index, (_, held))| std::cmp::Reverse((held.now.bytes, index)));
-        let mut indices = vec![None; holders.len()];
-        for (rank, (old, (holder, held))) in order.into_iter().enumerate() {
-            let state = &self.processes[&holder.process()];
+        let (mut heirs, mut indices) =
+            (IndexMap::<Holder, (Amount, Vec<usize>), FxBuildHasher>::default(), vec![None; holders.len()]);
+        for (old, (holder, held)) in holders.iter().enumerate().filter(|(_, (_, held))| held.now.bytes > 0) {
+            let (is_recent, has_ended) =
+                self.processes.get(&holder.process()).map_or((false, true), |state| (state.is_recent, state.has_ended));
             // A process that was not there to be read has ended, even if the record of that was lost.
-            if state.is_recent || !holder.is_gap() {
-                let index = self.index_of(heir(holder, state.has_ended, rank >= largest && !holder.is_gap()));
-                self.change(index, |now| now.combined(held.now, u64::saturating_add));
-                indices[old] = Some(index);
+            if is_recent || !holder.is_gap() {
+                let (amount, olds) = heirs.entry(heir(holder, has_ended, false)).or_default();
+                *amount = amount.combined(held.now, u64::saturating_add);
+                olds.push(old);
             }
+        }
+        // Among equals the newest, so that a leak which has just begun keeps its stack.
+        heirs.sort_by_cached_key(|_, (amount, olds)| std::cmp::Reverse((amount.bytes, olds.last().copied())));
+        for (rank, (holder, (amount, olds))) in heirs.into_iter().enumerate() {
+            let is_minor = rank >= largest && !holder.is_gap();
+            let index = self.index_of(if is_minor {
+                heir(&holder, holder.process() == ProcessId::default(), true)
+            } else {
+                holder
+            });
+            self.change(index, |now| now.combined(amount, u64::saturating_add));
+            olds.into_iter().for_each(|old| indices[old] = Some(index));
         }
         self.blocks.retain(|_, block| indices[block.holder].inspect(|&index| block.holder = index).is_some());
         self.processes.retain(|_, state| {

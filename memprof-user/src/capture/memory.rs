@@ -129,7 +129,7 @@ impl Collector {
     pub(super) fn close_holdings(&mut self, halvings: u32) -> (Rows, Timelines) {
         let closed = self.holdings.close(CARRIED_HOLDERS >> halvings, |holder, has_ended, is_minor| Holder {
             pool: holder.pool,
-            task: if has_ended { self.tasks.ended_like(&holder.task) } else { holder.task.clone() },
+            task: self.tasks.heir(&holder.task, has_ended, !(has_ended && is_minor)),
             stack: if is_minor { self.stacks.bare(Root::Unsampled, holder.stack.memory) } else { holder.stack.clone() },
         });
         for (holder, held) in &closed.holders {

@@ -101,15 +101,13 @@ impl Capture {
         let follows_all = matches!(options.target, Target::Cgroup(_) | Target::All);
         let mut processes = Processes::new(system.clone(), follows_all, max_open_files);
         processes.is_lazy = options.is_continuous;
-        let policy = Policy { attaches: options.attaches, is_launched: options.target.is_command() };
-        let mut collector = Collector::new(
-            options.events.clone(),
-            processes,
-            &system,
-            policy,
-            worker::OWN_PROGRAM.into(),
-            options.is_continuous,
-        )?;
+        let policy = Policy {
+            attaches: options.attaches,
+            is_launched: options.target.is_command(),
+            is_continuous: options.is_continuous,
+        };
+        let mut collector =
+            Collector::new(options.events.clone(), processes, &system, policy, worker::OWN_PROGRAM.into())?;
         let pace = Pace::of(&options);
         (collector.ledger.standing_notes, collector.grain) = (notes, (pace.system_ns / TICK_NS) as u32);
         collector.stacks.kernel_is_hidden = !system.shows_kernel_symbols();
@@ -133,7 +131,7 @@ impl Capture {
         let run = Run {
             memprof_version: env!("CARGO_PKG_VERSION").to_owned(),
             target: options.target.describe(&system),
-            host: system.sysctl("kernel.hostname").unwrap_or_default(),
+            host: options.host.clone().or_else(|| system.sysctl("kernel.hostname")).unwrap_or_default(),
             kernel: system.sysctl("kernel.osrelease").unwrap_or_default(),
             architecture: std::env::consts::ARCH.to_owned(),
             cpus: system.online_cpus().len() as u32,
@@ -185,14 +183,12 @@ impl Capture {
         Ok(())
     }
 
-    /// Handles what the kernel has sent, and says whether more is waiting.
+    /// Handles all that the kernel has sent so far, and says whether more has come meanwhile.
     fn drain(&mut self) -> bool {
         let now_ns = clock::monotonic_ns();
         self.pipeline.catch_up();
         let more = self.rings.drain(|record| self.pipeline.handle(record));
-        if !more {
-            self.pipeline.collector.holdings.advance(now_ns.saturating_sub(IN_FLIGHT_NS));
-        }
+        self.pipeline.collector.holdings.advance(now_ns.saturating_sub(IN_FLIGHT_NS));
         more
     }
 

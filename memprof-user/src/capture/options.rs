@@ -36,11 +36,13 @@ pub struct Options {
     pub duration: Option<Duration>,
     /// Whether it is always on: sparing, and in windows that carry what is held from one to the next.
     pub is_continuous: bool,
+    /// In place of the name that the machine has here.
+    pub host: Option<String>,
 }
 
 impl Options {
     pub fn new(target: Target, events: Vec<EventSpec>, frequency_hz: u64) -> Self {
-        let (page_interval, heap_interval, attaches, duration, is_continuous) = Default::default();
+        let (page_interval, heap_interval, attaches, duration, is_continuous, host) = Default::default();
         let (unwind, frames) = (Unwind::Auto, Frames::Both);
         Self {
             target,
@@ -53,6 +55,7 @@ impl Options {
             attaches,
             duration,
             is_continuous,
+            host,
         }
     }
 

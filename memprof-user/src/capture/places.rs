@@ -31,8 +31,8 @@ pub enum Spot {
 pub type Place = ByAddress<Rc<Spot>>;
 
 impl Spot {
-    /// Enters it into a recording, with the name that it has by now.
-    pub fn enter(&self, builder: &mut Builder) -> u32 {
+    /// Enters it into a recording, with the name that it has by now. Unless it `is_exact`, it stands for its whole function.
+    pub fn enter(&self, builder: &mut Builder, is_exact: bool) -> u32 {
         let frames = |builder: &mut Builder, names: &[SourceLine], kind| {
             let frame = |SourceLine { function: name, file, line }| Frame {
                 function: builder.function(Function { name, file, kind }),
@@ -51,12 +51,14 @@ impl Spot {
             },
             Self::InFile { module, file_offset, address, names } => {
                 let start = address.map_or(*file_offset, |place| place.function.unwrap_or(place.address));
-                let frames = match names.borrow().as_ref().filter(|names| !names.is_empty()) {
-                    Some(names) => frames(builder, names, Kind::Native),
-                    None => vec![builder.unnamed_frame(module.path.as_ref(), start)],
+                // What has no name keeps an address, by which it can be named later.
+                let (frames, start) = match names.borrow().as_ref().filter(|names| !names.is_empty()) {
+                    Some(names) => (frames(builder, names, Kind::Native), None),
+                    None => (vec![builder.unnamed_frame(module.path.as_ref(), start)], address.map(|_| start)),
                 };
-                let (module, address) = (Some(builder.module(module)), address.map(|place| place.address));
-                Location { module, file_offset: *file_offset, address, frames }
+                let (file_offset, address) =
+                    if is_exact { (*file_offset, address.map(|place| place.address)) } else { (0, start) };
+                Location { module: Some(builder.module(module)), file_offset, address, frames }
             }
         };
         builder.location(location)

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 
 use anyhow::Result;
-use memprof_common::{Notice, Process, kind, stage};
+use memprof_common::{Notice, kind, stage};
 
 use super::heap::Heap;
 use super::tasks::ProcessId;
@@ -27,6 +27,8 @@ pub struct Tally {
     pub environment: Vec<(OsString, OsString)>,
     /// The pages already counted of the processes that the kernel has not freed yet.
     counted: HashMap<ProcessId, u64>,
+    page_bytes: u64,
+    heaps: HashMap<ProcessId, [u64; 2]>,
     _library: Heap,
 }
 
@@ -44,29 +46,44 @@ impl Tally {
         let environment = if with_heap { library.install(options.page_interval, &mut probes)? } else { Vec::new() };
         crate::sys::bpf::keep_rings_from_children()?;
         probes.attach_tracepoints()?;
-        Ok(Self { probes, rings, environment, counted: HashMap::new(), _library: library })
+        Ok(Self {
+            probes,
+            rings,
+            environment,
+            counted: HashMap::new(),
+            page_bytes: 0,
+            heaps: HashMap::new(),
+            _library: library,
+        })
+    }
+
+    /// Empties the rings, which a command of thousands of processes would fill.
+    pub fn gather(&mut self) {
+        self.rings.drain(|record| match record {
+            Record::ThreadEnd(end) if end.stage == stage::PROCESS_FREED => {
+                let before = self.counted.remove(&ProcessId::new(end.process.pid, end.process.start_ns));
+                self.page_bytes += end.process.page_bytes[0].saturating_sub(before.unwrap_or(0));
+            }
+            Record::Notice(notice @ Notice { kind: kind::HEAP_TOTALS, .. }) => {
+                self.heaps.insert(ProcessId::new(notice.pid, notice.process_start_ns), [notice.first, notice.second]);
+            }
+            _ => {}
+        });
     }
 
     /// What has been allocated since the last call.
     pub fn take(&mut self) -> Totals {
-        let (mut totals, mut heaps) = (Totals::default(), HashMap::new());
-        let mut count = |process: &Process, is_freed: bool| {
-            let id = ProcessId::new(process.pid, process.start_ns);
-            let before =
-                if is_freed { self.counted.remove(&id) } else { self.counted.insert(id, process.page_bytes[0]) };
-            totals.page_bytes += process.page_bytes[0].saturating_sub(before.unwrap_or(0));
-        };
         // First those that the kernel has not freed, so that one which goes meanwhile is not missed.
-        self.probes.processes().for_each(|process| count(&process, false));
-        let mut handle = |record: Record<'_>| match record {
-            Record::ThreadEnd(end) if end.stage == stage::PROCESS_FREED => count(&end.process, true),
-            Record::Notice(notice @ Notice { kind: kind::HEAP_TOTALS, .. }) => {
-                heaps.insert((notice.pid, notice.process_start_ns), [notice.first, notice.second]);
-            }
-            _ => {}
-        };
-        while self.rings.drain(&mut handle) {}
-        totals.heap = heaps.into_values().reduce(|a, b| [0, 1].map(|index| a[index].saturating_add(b[index])));
-        totals
+        for process in self.probes.processes() {
+            let before = self.counted.insert(ProcessId::new(process.pid, process.start_ns), process.page_bytes[0]);
+            self.page_bytes += process.page_bytes[0].saturating_sub(before.unwrap_or(0));
+        }
+        self.gather();
+        let heap = self
+            .heaps
+            .drain()
+            .map(|(_, totals)| totals)
+            .reduce(|a, b| [0, 1].map(|index| a[index].saturating_add(b[index])));
+        Totals { page_bytes: std::mem::take(&mut self.page_bytes), heap }
     }
 }

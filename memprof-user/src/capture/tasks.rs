@@ -93,13 +93,15 @@ impl Tasks {
         self.intern(Who { process: Some(process), task })
     }
 
-    /// The task that stands for all ended processes of this one's name and cgroup.
-    pub fn ended_like(&mut self, Who { task, .. }: &Who) -> Task {
+    /// Who holds a task's memory in the next window: its process, or all ended ones of its name, since threads and processes come and go.
+    pub fn heir(&mut self, Who { process, task }: &Who, has_ended: bool, keeps_cgroup: bool) -> Task {
+        let (process, cgroup) =
+            (process.filter(|_| !has_ended).unwrap_or_default(), if keeps_cgroup { &task.cgroup } else { "" });
         self.of_thread(
-            ProcessId::default(),
-            0,
+            process,
+            process.described("").pid,
             [task.process_name.clone(), task.process_name.clone()],
-            task.cgroup.clone(),
+            cgroup.to_owned(),
         )
     }
 

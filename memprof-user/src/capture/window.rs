@@ -34,14 +34,15 @@ pub struct Window {
     pub(super) marks: Vec<(Mark, Option<ProcessId>)>,
     /// The CPU time that the scheduler has charged to each process.
     pub(super) charged_ns: HashMap<ProcessId, u64>,
-    /// Whether processes without samples are kept only as a total for each name.
-    pub(super) pools_processes: bool,
+    /// Whether places are kept only as functions, and processes without samples only as a total for each name.
+    pub(super) is_sparing: bool,
 }
 
 /// Numbers the tasks, processes, stacks and places that a window refers to.
 #[derive(Default)]
 struct Tables {
     builder: Builder,
+    is_sparing: bool,
     /// Those that stand for several go by their name.
     processes: IndexMap<(ProcessId, String), model::Process>,
     tasks: FxHashMap<Task, u32>,
@@ -70,8 +71,9 @@ impl Tables {
     /// With why it was cut, if it was.
     fn stack(&mut self, walked: &Stack) -> (u32, Option<Loss>) {
         let enter = || {
-            let location =
-                |place: &Place| *self.places.entry(place.clone()).or_insert_with(|| place.enter(&mut self.builder));
+            let location = |place: &Place| {
+                *self.places.entry(place.clone()).or_insert_with(|| place.enter(&mut self.builder, !self.is_sparing))
+            };
             let locations: Vec<_> = walked.places.iter().rev().map(location).collect();
             let is_start = |&first| START_FUNCTIONS.contains(&self.builder.function_of(first).name.as_str());
             let cut = walked.cut.filter(|&cut| {
@@ -89,10 +91,10 @@ impl Tables {
     fn add_processes(&mut self, window: &mut Window) {
         let keys = window.sums.iter().chain(&window.history).filter_map(|((key, _), _)| key.task.process);
         let marked = window.marks.iter().filter_map(|&(_, process)| process);
-        let sampled: HashSet<_> = keys.chain(marked).filter(|_| window.pools_processes).collect();
+        let sampled: HashSet<_> = keys.chain(marked).filter(|_| window.is_sparing).collect();
         for (id, mut process) in std::mem::take(&mut window.processes) {
             process.timeline = window.timelines.by_process.remove(&id).unwrap_or_default();
-            if !window.pools_processes || sampled.contains(&id) || !process.timeline.is_empty() {
+            if !window.is_sparing || sampled.contains(&id) || !process.timeline.is_empty() {
                 self.processes.insert((id, String::new()), process);
                 continue;
             }
@@ -106,7 +108,7 @@ impl Tables {
 
 impl Window {
     pub(super) fn into_recording(mut self, ledger: &mut Ledger) -> Recording {
-        let mut tables = Tables::default();
+        let mut tables = Tables { is_sparing: self.is_sparing, ..Tables::default() };
         tables.add_processes(&mut self);
         // What arrived while the window was being closed is part of its last tick.
         let last_tick = self.run.duration_ns.checked_sub(1).map_or(u32::MAX, |end_ns| (end_ns / TICK_NS) as u32);

@@ -14,8 +14,9 @@ use super::print::say;
 use super::push::ServerArgs;
 use super::{bundle, settings};
 use crate::agent::{self, Budget, Happening, Retention, Settings};
+use crate::capture::Options;
 use crate::render::text::utc;
-use crate::store::windows::Windows;
+use crate::store::windows::{Reading, Windows};
 use crate::sys::clock;
 use crate::sys::output::Destination;
 
@@ -47,6 +48,9 @@ pub struct Args {
     /// The length of a window [default: 60s, or 5s for a bundle]
     #[arg(long, value_name = "TIME", value_parser = window)]
     window: Option<Duration>,
+    /// What to call this machine [default: its host name]
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
     /// Serve /metrics and /health here, such as 127.0.0.1:9464
     #[arg(long, value_name = "ADDR", value_parser = address)]
     metrics: Option<SocketAddr>,
@@ -74,8 +78,8 @@ pub struct Args {
 fn window(text: &str) -> Result<Duration, &'static str> {
     duration(text)
         .ok()
-        .filter(|window| (100..=3_600_000).contains(&window.as_millis()))
-        .ok_or("give a time from 100ms to 1h")
+        .filter(|window| (100..=1_800_000).contains(&window.as_millis()))
+        .ok_or("give a time from 100ms to 30m")
 }
 
 fn retention(text: &str) -> Result<Duration, &'static str> {
@@ -182,12 +186,13 @@ pub fn run() -> Result<u8> {
     };
     let (options, start_ns) =
         (args.capture.continuous(if is_bundle { HZ_FOR_A_BUNDLE } else { HZ })?, clock::unix_ns());
+    let options = Options { host: args.host, ..options };
     with_signals(async |signals| {
         let mut finished = agent::run(settings, options, signals, if is_bundle { log_for_bundle } else { log }).await?;
         let written = destination.zip(args.bundle.as_deref()).map(|(destination, path)| {
             let since_ns = if args.dir.is_some() { start_ns } else { 0 };
-            let windows =
-                Windows::open(&directory)?.map(|windows| windows.read([since_ns, u64::MAX], |_| {})).transpose()?;
+            let reading = Reading { stretch_ns: [since_ns, u64::MAX], steps: bundle::STEPS, narrow: &|_| {} };
+            let windows = Windows::open(&directory)?.map(|windows| windows.read(&reading, |_| {})).transpose()?;
             let written = bundle::write(destination, path, &windows.flatten().context("no window was written")?);
             written.with_context(|| format!("no archive; `memprof bundle {}` tries again", directory.display()))?;
             args.dir.is_none().then(|| std::fs::remove_dir_all(&directory));

@@ -82,7 +82,10 @@ impl Settings {
         let other = other.clone();
         Self {
             against: self.against.or(other.against),
-            threshold: [other.threshold, self.threshold].concat(),
+            threshold: match self.threshold.iter().any(|(metric, _)| metric.is_none()) {
+                true => self.threshold,
+                false => [other.threshold, self.threshold].concat(),
+            },
             budget: [other.budget, self.budget].concat(),
             heap: self.heap || other.heap,
             wall: self.wall || other.wall,
@@ -128,7 +131,9 @@ pub fn read(path: &Path, names: &[String], flags: &Settings) -> Result<Vec<(Benc
         let mistake = |message: String| file.error(entry.span().start, message);
         let table =
             entry.get_ref().as_table().ok_or_else(|| mistake("start each benchmark with [[benchmark]]".to_owned()))?;
-        let own = settings(table, &["name", "command"])?;
+        let is_off = |key: &str| table.get(key).and_then(|value| value.get_ref().as_bool()) == Some(false);
+        let own = settings(table, &["name", "command"])?.over(&shared);
+        let own = Settings { heap: own.heap && !is_off("heap"), wall: own.wall && !is_off("wall"), ..own };
         let [name, command] = ["name", "command"].map(|key| match table.get(key).map(|value| value.get_ref()) {
             Some(DeValue::String(text)) if !text.trim().is_empty() => Ok(text.to_string()),
             _ => Err(mistake(format!("this benchmark needs {key} = \"...\""))),
@@ -140,7 +145,7 @@ pub fn read(path: &Path, names: &[String], flags: &Settings) -> Result<Vec<(Benc
                 name.escape_debug()
             )));
         }
-        benchmarks.push(flags.clone().over(&own.over(&shared)).benchmark(name, command?, directory.clone()));
+        benchmarks.push(flags.clone().over(&own).benchmark(name, command?, directory.clone()));
     }
     for name in names {
         let known: Vec<_> = benchmarks.iter().map(|(benchmark, _)| benchmark.name.as_str()).collect();

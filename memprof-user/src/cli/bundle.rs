@@ -12,6 +12,8 @@ use crate::store;
 use crate::sys::output::{Destination, PRIVATE};
 
 pub const DEFAULT_FILE: &str = "memprof-bundle.tar.xz";
+/// So many windows keep their snapshots: a day of the agent, or two hours of `agent --bundle`.
+pub const STEPS: usize = 1500;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +26,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     args.source.check_output(None, Some(&args.output))?;
-    write(Destination::prepare(&args.output)?, &args.output, &args.source.load()?)
+    write(Destination::prepare(&args.output)?, &args.output, &args.source.load_in(STEPS)?)
 }
 
 pub fn write(destination: Destination, path: &Path, recording: &Recording) -> Result<()> {

@@ -127,6 +127,10 @@ impl TargetArgs {
 }
 
 impl CaptureArgs {
+    pub fn has_command(&self) -> bool {
+        !self.target.command.is_empty()
+    }
+
     /// For the agent, whose target is everything unless it is told otherwise.
     pub fn continuous(mut self, default_hz: u64) -> Result<Options> {
         let target = &mut self.target;
@@ -157,6 +161,7 @@ impl CaptureArgs {
             attaches,
             duration: self.duration,
             is_continuous: false,
+            host: None,
         })
     }
 

@@ -105,8 +105,8 @@ pub fn run(args: &Args) -> Result<u8> {
         .flatten()
         .filter(|path| !print::is_standard_output(path))
         .try_for_each(|path| Destination::prepare(path).map(drop))?;
-    let outcomes = with_signals(async |signals| {
-        let mut outcomes = Vec::new();
+    let mut outcomes = Vec::new();
+    let ended = with_signals(async |signals| {
         for (number, (benchmark, against)) in (1..).zip(jobs) {
             let spinner = print::spinner();
             let progress = |step| spinner.set_message(format!("{}: {step}", clipped(&benchmark.name, 40)));
@@ -118,16 +118,20 @@ pub fn run(args: &Args) -> Result<u8> {
             // A verdict is worth more than its graphs.
             let graphs = draw(&outcome, &args.output, &prefix).unwrap_or_else(|error| vec![format!("{error:#}")]);
             outcome.notes.extend(graphs);
+            outcome.profiles = None;
             say(&format!("{}\n", render::text(&outcome)));
             outcomes.push(outcome);
         }
-        Ok(outcomes)
-    })?;
-    let json = serde_json::to_string_pretty(&render::json(&outcomes))? + "\n";
-    for (file, text) in files.into_iter().zip([json, render::markdown(&outcomes), render::junit(&outcomes)]) {
-        file.map(|path| print::text(Some(path), &text)).transpose()?;
+        Ok(())
+    });
+    // What has been judged is written even so, but is no verdict on the whole.
+    let verdict = if ended.is_ok() { Verdict::Pass } else { Verdict::Inconclusive };
+    let verdict = outcomes.iter().map(|outcome| outcome.verdict).fold(verdict, Verdict::max);
+    let json = serde_json::to_string_pretty(&render::json(verdict, &outcomes))? + "\n";
+    for (file, text) in files.into_iter().zip([json, render::markdown(verdict, &outcomes), render::junit(&outcomes)]) {
+        file.filter(|_| !outcomes.is_empty()).map(|path| print::text(Some(path), &text)).transpose()?;
     }
-    Ok(match render::overall(&outcomes) {
+    ended.map(|()| match verdict {
         Verdict::Pass => 0,
         Verdict::Regression => 1,
         Verdict::Inconclusive => 3,

@@ -50,8 +50,10 @@ impl Moment {
             }),
             _ => moment.unix_ns(&Run { duration_ns: end_ns, ..Run::default() }),
         };
-        let since_ns = since.map(|since| resolve(since, end_ns)).transpose()?;
-        let latest_ns = since_ns.map_or(end_ns.saturating_add(DAY_NS / 24), |since_ns| since_ns.saturating_add(DAY_NS));
+        // A time just after the last window does not mean the day before.
+        let soon_ns = end_ns.saturating_add(DAY_NS / 24);
+        let since_ns = since.map(|since| resolve(since, soon_ns.min(now_ns).max(end_ns))).transpose()?;
+        let latest_ns = since_ns.map_or(soon_ns, |since_ns| since_ns.saturating_add(DAY_NS));
         Ok([since_ns, until.map(|until| resolve(until, latest_ns)).transpose()?])
     }
 

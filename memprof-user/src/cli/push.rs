@@ -10,6 +10,7 @@ use super::source::{SourceArgs, event};
 use crate::push::{Access, Answer, Client, Protocol, Secret, pause};
 use crate::render::text::utc;
 use crate::sys::clock;
+use crate::sys::launch::CREDENTIALS;
 
 const ATTEMPTS: u32 = 5;
 /// With --now, a longer recording still starts no further back than this.
@@ -83,8 +84,8 @@ impl ServerArgs {
             "--key-file needs its certificate. Add --cert-file"
         );
         let access = Access {
-            bearer_token: secret(&self.bearer_token_file, "MEMPROF_BEARER_TOKEN"),
-            basic_auth: secret(&self.basic_auth_file, "MEMPROF_BASIC_AUTH"),
+            bearer_token: secret(&self.bearer_token_file, CREDENTIALS[0]),
+            basic_auth: secret(&self.basic_auth_file, CREDENTIALS[1]),
             tenant: secret(&self.tenant_file, "MEMPROF_TENANT"),
             authority: self.ca_file.clone(),
             identity: self
@@ -111,6 +112,8 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(!clients.is_empty(), "nowhere to push to. Add --pyroscope URL or --otlp URL");
     let mut recording = args.source.load()?;
     event(&recording, None)?;
+    let [start_ns, end_ns] = recording.run.span_ns();
+    (recording.run.start_unix_ns, recording.run.duration_ns) = (start_ns, end_ns.saturating_sub(start_ns));
     if args.now || recording.run.start_unix_ns == 0 {
         let length_ns = recording.run.duration_ns.min(LONGEST_SHIFT_NS);
         recording.run.start_unix_ns = clock::unix_ns().saturating_sub(length_ns);

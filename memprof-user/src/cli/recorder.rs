@@ -128,7 +128,9 @@ pub fn start(args: StartArgs) -> Result<u8> {
         return with_signals(async |signals| detached(&state, args.capture, &args.output, signals).await);
     }
     ensure!(!state.is_running(), busy());
-    let log = File::create(state.file("log"))?;
+    // A command's output has no bound, and /run is in memory.
+    let log_path = if args.capture.has_command() { args.output.with_added_extension("log") } else { state.file("log") };
+    let log = Destination::prepare(&log_path)?.into_log()?;
     let mut command = Command::new(std::env::current_exe()?);
     command.arg0("memprof").args(["start", DETACHED]).args(std::env::args_os().skip(2));
     // With no descriptor of the connection left open, ssh can return.
@@ -141,7 +143,7 @@ pub fn start(args: StartArgs) -> Result<u8> {
         match recorder.try_wait()? {
             Some(_) if state.result().is_some() => break,
             Some(_) => {
-                bail!(std::fs::read_to_string(state.file("log"))?.trim().trim_start_matches("memprof: ").to_owned())
+                bail!(std::fs::read_to_string(&log_path)?.trim().trim_start_matches("memprof: ").to_owned())
             }
             None => std::thread::sleep(POLL),
         }
@@ -180,10 +182,13 @@ async fn detached(state: &State<'_>, capture: CaptureArgs, output: &Path, signal
     };
     let mut finished = capture.end(ending);
     let saved = Partial::settle(partial, record::save(destination, &std::path::absolute(output)?, &finished.recording));
-    let code = conclude(&mut finished, signals).await?;
+    // A command that is told to stop may take its time, and nobody has to wait for that.
+    let code = if ending == Ending::TargetEnded { conclude(&mut finished, signals).await? } else { 0 };
     let result = saved.map_or_else(|error| (super::ERROR, format!("memprof: {error:#}\n")), |words| (code, words));
     state.directory.write(format!("{}.result", state.name), PRIVATE, &serde_json::to_vec(&result)?)?;
-    Ok(code)
+    drop(listener);
+    state.lock.unlock()?;
+    conclude(&mut finished, signals).await
 }
 
 async fn next_order(listener: &UnixListener) -> Result<(String, tokio::net::UnixStream)> {

@@ -79,11 +79,12 @@ pub fn write(
     by_thread: bool,
     keeps_recording: bool,
 ) -> Result<String> {
-    let earlier = store::read(&directory.entry(DEFAULT_FILE)).ok();
+    let is_there = directory.entry(DEFAULT_FILE).symlink_metadata().is_ok_and(|file| file.is_file());
+    let earlier = is_there.then(|| store::read(&directory.entry(DEFAULT_FILE)).ok()).flatten();
     // First, so that a failure to draw loses nothing.
     if !keeps_recording {
         // One that cannot be read here may be a newer memprof's.
-        if directory.entry(DEFAULT_FILE).is_file() && earlier.as_ref() != Some(recording) {
+        if is_there && earlier.as_ref() != Some(recording) {
             std::fs::rename(directory.entry(DEFAULT_FILE), directory.entry(PREVIOUS_FILE)).with_context(|| {
                 format!("cannot keep the recording in {}. Choose another place with -o", directory.path().display())
             })?;

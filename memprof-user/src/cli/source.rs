@@ -14,9 +14,11 @@ use crate::analysis::filter::Filter;
 use crate::model::{self, Recording};
 use crate::render::summary;
 use crate::render::text::{duration, utc};
-use crate::store::windows::Windows;
+use crate::store::windows::{Reading, Windows};
 use crate::sys::clock;
 use crate::{store, symbols};
+
+const STEPS: usize = 120;
 
 /// Since, and until.
 type Times = [Option<Moment>; 2];
@@ -33,7 +35,7 @@ pub struct SourceArgs {
     filter: FilterArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Filters")]
 struct FilterArgs {
     /// From this time on: 2.5s from the start (of an agent's directory: ago), -10s before the end, 03:10, or a date and time
@@ -97,7 +99,12 @@ pub struct Base {
 
 impl SourceArgs {
     pub fn load(&self) -> Result<Recording> {
-        let (recording, times) = self.read(&self.sources, [self.filter.since, self.filter.until])?;
+        self.load_in(STEPS)
+    }
+
+    /// An agent's windows keep their times unless there are more than `steps`.
+    pub fn load_in(&self, steps: usize) -> Result<Recording> {
+        let (recording, times) = self.read(&self.sources, [self.filter.since, self.filter.until], steps)?;
         self.narrow(recording, times)
     }
 
@@ -107,12 +114,12 @@ impl SourceArgs {
             ensure!(!base.normalize, "--normalize needs something to compare with. Add --base SOURCE");
             return Ok((self.load()?, None));
         }
-        let (whole, times) = self.read(&self.sources, [self.filter.since, self.filter.until])?;
+        let (whole, times) = self.read(&self.sources, [self.filter.since, self.filter.until], STEPS)?;
         let before = match &base.base[..] {
             // A pipe can be read only once, and of an agent's directory only a part has been.
             [] if !self.sources.iter().any(|source| source.is_dir()) => Ok((whole.clone(), base_times)),
-            [] => self.read(&self.sources, base_times),
-            sources => self.read(sources, base_times),
+            [] => self.read(&self.sources, base_times, STEPS),
+            sources => self.read(sources, base_times, STEPS),
         };
         let mut recording = self.narrow(whole, times)?;
         let before = before.and_then(|(before, times)| self.narrow(before, times));
@@ -137,7 +144,7 @@ impl SourceArgs {
     }
 
     /// With the times as they are to be taken, which is otherwise where an agent's directory is among the sources.
-    fn read(&self, sources: &[PathBuf], mut times: Times) -> Result<(Recording, Times)> {
+    fn read(&self, sources: &[PathBuf], mut times: Times, steps: usize) -> Result<(Recording, Times)> {
         let agents: Vec<_> = sources.iter().map(|source| Windows::open(source)).collect::<Result<_>>()?;
         let spans = agents.iter().flatten().filter_map(Windows::span_ns);
         let ([first_ns, last_ns], mut wanted) =
@@ -149,8 +156,18 @@ impl SourceArgs {
                 [since_ns.unwrap_or(0), until_ns.unwrap_or(u64::MAX)],
             );
         }
+        // Each on its own, since a peak is exact only within its window.
+        let narrow = |window: &mut Recording| {
+            let [since_ns, until_ns] = wanted.map(|time_ns| time_ns.saturating_sub(window.run.start_unix_ns));
+            self.filter([
+                Some(since_ns).filter(|&since_ns| since_ns > 0),
+                Some(until_ns).filter(|&until_ns| until_ns < window.run.duration_ns),
+            ])
+            .apply(window);
+        };
+        let reading = Reading { stretch_ns: wanted, steps, narrow: &narrow };
         let read = |(source, agent): (&PathBuf, &Option<Windows>)| match agent {
-            Some(windows) => windows.read(wanted, |problem| say(&format!("memprof: {problem}\n"))).transpose(),
+            Some(windows) => windows.read(&reading, |problem| say(&format!("memprof: {problem}\n"))).transpose(),
             None => Some(store::read(&file_of(source))),
         };
         let recordings: Vec<_> = sources.iter().zip(&agents).filter_map(read).collect::<Result<_>>()?;
@@ -169,12 +186,13 @@ impl SourceArgs {
         Ok((recording, times))
     }
 
+    fn filter(&self, [since_ns, until_ns]: [Option<u64>; 2]) -> Filter {
+        let FilterArgs { pids, names, cgroups, containers, focus, ignore, .. } = self.filter.clone();
+        Filter { since_ns, until_ns, pids, names, cgroups, containers, focus, ignore }
+    }
+
     fn narrow(&self, mut recording: Recording, times: Times) -> Result<Recording> {
-        let FilterArgs { pids, names, cgroups, containers, focus, ignore, .. } = &self.filter;
-        let [since_ns, until_ns] = self.stretch(&recording, times)?;
-        let (pids, names, cgroups, containers) = (pids.clone(), names.clone(), cgroups.clone(), containers.clone());
-        Filter { since_ns, until_ns, pids, names, cgroups, containers, focus: focus.clone(), ignore: ignore.clone() }
-            .apply(&mut recording);
+        self.filter(self.stretch(&recording, times)?).apply(&mut recording);
         Ok(recording)
     }
 

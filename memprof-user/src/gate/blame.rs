@@ -12,6 +12,7 @@ use crate::capture::{self, Capture, Ending, Options, Target};
 use crate::model::gate::{Culprit, Judged, Measured, Metric, Outcome};
 use crate::model::{self, Recording};
 use crate::procfs::System;
+use crate::store;
 
 /// As far as the rates allow.
 const SAMPLES_PER_RUN: f64 = 20_000.0;
@@ -67,14 +68,13 @@ async fn sample(
     Ok(())
 }
 
-pub async fn profiles_for_later(runner: &mut Runner<'_>, typical: &Measured) -> Result<Vec<Recording>> {
+pub async fn profiles_for_later(runner: &mut Runner<'_>, typical: &Measured) -> Result<Vec<Vec<u8>>> {
     let metrics: Vec<_> = typical.keys().copied().filter(|&metric| metric != Metric::Wall).collect();
     let mut capture = prepare(runner, &|metric| typical.get(&metric).map(|&value| value as f64), &metrics)?;
     let (rounds, mut sides) = ((SAVED_NS / typical[&Metric::Cpu].max(1)).clamp(1, MAX_SAVED_RUNS), [Vec::new()]);
     sample(runner, &mut capture, &[&runner.benchmark.command], rounds as usize, &mut sides).await?;
     capture.end(Ending::TargetEnded);
-    let [profiles] = sides;
-    Ok(profiles)
+    sides[0].iter().map(store::encode).collect()
 }
 
 /// Takes at least one run of each side, even if the time is up.
@@ -92,7 +92,13 @@ pub async fn blame(
             outcome.notes.push("no culprits: the baseline was saved without BPF. Save it as root".to_owned());
             return Ok(());
         }
-        Against::Baseline(baseline) => (vec![new], [Vec::new(), baseline.profiles.clone()]),
+        Against::Baseline(baseline) => (
+            vec![new],
+            [
+                Vec::new(),
+                baseline.profiles.iter().map(|file| store::decode(file.clone().into())).collect::<Result<_>>()?,
+            ],
+        ),
     };
     let typical = |metric| outcome.metrics.iter().find(|judged| judged.metric == metric).map(|judged| judged.after);
     let metrics: Vec<_> = regressed.iter().map(|judged| judged.metric).collect();

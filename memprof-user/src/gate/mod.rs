@@ -7,7 +7,7 @@ mod runner;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use runner::{Meter, Runner};
 
 use crate::analysis::verdict::{self, Before, Limits};
@@ -19,6 +19,9 @@ use crate::render::gate::advice;
 const DEFAULT_MAX_TIME: Duration = Duration::from_secs(60);
 /// The default time stretches to allow this many pairs, and a baseline never has fewer runs.
 const ENOUGH_RUNS: usize = 10;
+/// A pass waits for this many pairs, or this long, so that runs which are slow only now and then can show.
+const RUNS_FOR_A_PASS: usize = 20;
+const TIME_FOR_A_PASS: Duration = Duration::from_secs(10);
 const BASELINE_RUNS: usize = 30;
 /// A command so quick that it gets further than this has said all that it can.
 const MAX_RUNS: usize = 5000;
@@ -75,7 +78,7 @@ fn this_machine() -> Machine {
 }
 
 /// Runs each command once, and checks that what has a limit of its own can be measured.
-async fn warm_up(runner: &mut Runner<'_>, meter: &mut Meter, commands: &[&str]) -> Result<()> {
+async fn warm_up(runner: &mut Runner<'_>, meter: &mut Meter, commands: &[&str], saved: &[Measured]) -> Result<()> {
     for command in commands {
         let (measured, benchmark) = (runner.measure(command, meter).await?, runner.benchmark);
         let heap = benchmark.heap.then_some(&Metric::HeapAlloc).filter(|_| meter.is_privileged());
@@ -87,6 +90,10 @@ async fn warm_up(runner: &mut Runner<'_>, meter: &mut Meter, commands: &[&str]) 
                 _ => "`memprof doctor` says what this machine lacks",
             };
             ensure!(measured.contains_key(metric), "{} of `{command}` cannot be measured. {remedy}", metric.name());
+        }
+        let is_saved = |metric: &&Metric| saved.is_empty() || saved.iter().any(|run| run.contains_key(metric));
+        if let Some(metric) = benchmark.limits.thresholds.keys().chain(heap).find(|metric| !is_saved(metric)) {
+            bail!("the baseline has no {}. Save it again, with the same options and privileges", metric.name());
         }
     }
     Ok(())
@@ -102,11 +109,11 @@ pub async fn judge(
     let mut runner = Runner::set_up(benchmark, signals).await?;
     let (clock, machine) = (Clock { start: Instant::now(), max_time: benchmark.max_time }, this_machine());
     let (mut meter, mut notes) = Meter::start(benchmark.heap);
-    let commands = match against {
-        Against::Command(old) => vec![benchmark.command.as_str(), old],
-        Against::Baseline(_) => vec![benchmark.command.as_str()],
+    let (commands, saved) = match against {
+        Against::Command(old) => (vec![benchmark.command.as_str(), old], &[][..]),
+        Against::Baseline(baseline) => (vec![benchmark.command.as_str()], &baseline.runs[..]),
     };
-    warm_up(&mut runner, &mut meter, &commands).await?;
+    warm_up(&mut runner, &mut meter, &commands, saved).await?;
     let (mut runs, mut references) = ([Vec::<Measured>::new(), Vec::new()], Vec::new());
     let metrics = loop {
         for side in by_lot(commands.len()) {
@@ -122,7 +129,10 @@ pub async fn judge(
                 Against::Baseline(baseline) => Before::Saved(baseline, &machine, &references),
             };
             let metrics = verdict::judge(before, &runs[0], &benchmark.limits);
-            if is_last || verdict::is_settled(&metrics) {
+            let is_hasty = verdict::overall(&metrics) == Verdict::Pass
+                && rounds < RUNS_FOR_A_PASS
+                && clock.start.elapsed() < TIME_FOR_A_PASS;
+            if is_last || verdict::is_settled(&metrics) && !is_hasty {
                 break metrics;
             }
         }
@@ -145,7 +155,10 @@ pub async fn judge(
     if meter.is_privileged() && !regressed.is_empty() {
         drop(meter);
         progress("sampling for the culprits".to_owned());
-        blame::blame(&mut runner, against, &regressed, &clock, &mut outcome).await?;
+        // The verdict stands without them.
+        if let Err(error) = blame::blame(&mut runner, against, &regressed, &clock, &mut outcome).await {
+            outcome.notes.extend(format!("the search for culprits ended early: {error:#}").lines().map(str::to_owned));
+        }
     }
     Ok(outcome)
 }
@@ -159,7 +172,7 @@ pub async fn save(
     let mut runner = Runner::set_up(benchmark, signals).await?;
     let clock = Clock { start: Instant::now(), max_time: benchmark.max_time };
     let (mut meter, notes) = Meter::start(benchmark.heap);
-    warm_up(&mut runner, &mut meter, &[&benchmark.command]).await?;
+    warm_up(&mut runner, &mut meter, &[&benchmark.command], &[]).await?;
     let mut baseline = Baseline { command: benchmark.command.clone(), machine: this_machine(), ..Baseline::default() };
     while baseline.runs.len() < ENOUGH_RUNS
         || baseline.runs.len() < BASELINE_RUNS && clock.allows_round(baseline.runs.len())

@@ -15,6 +15,7 @@ use crate::sys::run::{Running, Usage};
 
 const OUTPUT_BYTES_SHOWN: i64 = 2000;
 const OUTPUT_LINES_SHOWN: usize = 15;
+const GATHER_EVERY: std::time::Duration = std::time::Duration::from_millis(200);
 const INTERRUPTED: &str = "interrupted before there was a verdict";
 
 /// What counts pages and the heap, where BPF may be used.
@@ -64,7 +65,7 @@ impl<'a> Runner<'a> {
     pub async fn measure(&mut self, script: &str, Meter(tally): &mut Meter) -> Result<Measured> {
         self.run_unmeasured(self.benchmark.prepare.as_deref()).await?;
         tally.as_mut().map(Tally::take);
-        let usage = self.run(script, tally.as_ref().map_or(&[], |tally| &tally.environment)).await?;
+        let usage = self.run(script, tally.as_mut()).await?;
         let totals = tally.as_mut().map(Tally::take);
         let heap = totals.and_then(|totals| totals.heap);
         let values = [
@@ -102,13 +103,18 @@ impl<'a> Runner<'a> {
 
     async fn run_unmeasured(&mut self, script: Option<&str>) -> Result<()> {
         let Some(script) = script else { return Ok(()) };
-        self.run(script, &[]).await.map(drop)
+        self.run(script, None).await.map(drop)
     }
 
-    async fn run(&mut self, script: &str, environment: &[(OsString, OsString)]) -> Result<Usage> {
-        let started = self.start(script, environment)?;
+    async fn run(&mut self, script: &str, mut tally: Option<&mut Tally>) -> Result<Usage> {
+        let started = self.start(script, tally.as_ref().map_or(&[], |tally| &tally.environment))?;
+        let exited = async {
+            while timeout(GATHER_EVERY, started.running.exited()).await.is_err() {
+                tally.iter_mut().for_each(|tally| tally.gather());
+            }
+        };
         let waited = tokio::select! {
-            waited = timeout(self.benchmark.timeout, started.running.exited()) => waited,
+            waited = timeout(self.benchmark.timeout, exited) => waited,
             _ = self.signals.next() => bail!(INTERRUPTED),
         };
         self.check(started, waited.is_ok())

@@ -50,7 +50,7 @@ impl Builder {
 
     /// The one frame of code without a symbol: `FILE+0xSTART`, so that a function's samples merge.
     pub fn unnamed_frame(&mut self, path: &Path, start: u64) -> Frame {
-        let name = format!("{}+{start:#x}", path.file_name().unwrap_or(path.as_os_str()).to_string_lossy());
+        let name = format!("{:.255}+{start:#x}", path.file_name().unwrap_or(path.as_os_str()).to_string_lossy());
         Frame { function: self.function(Function { name, file: String::new(), kind: Kind::Unnamed }), line: 0 }
     }
 

@@ -153,6 +153,6 @@ pub struct Baseline {
     pub runs: Vec<Measured>,
     /// One beside each run.
     pub references: Vec<Reference>,
-    /// A few more runs, which were sampled.
-    pub profiles: Vec<Recording>,
+    /// The recordings of a few more runs. They stay packed, since memprof's own size is the least that a command's can be.
+    pub profiles: Vec<Vec<u8>>,
 }

@@ -52,6 +52,11 @@ fn ticks(time_ns: u64) -> u32 {
 }
 
 impl Merger {
+    /// Without this, time counts from the start of the first.
+    pub fn start_at(&mut self, unix_ns: u64) {
+        self.all.run.start_unix_ns = unix_ns;
+    }
+
     /// Unless `grain_ns` is 0, all that it holds gets one time, which it shares with others that start within that long.
     pub fn push(&mut self, mut one: Recording, grain_ns: u64) -> Result<(), String> {
         if self.all.run.start_unix_ns == 0 {
@@ -232,7 +237,14 @@ impl Merger {
         all.notes.extend(notes);
         let duration_ns = all.run.duration_ns.max(one.run.duration_ns.saturating_add(offset_ns));
         if self.previous.is_none() {
-            all.run = Run { scheduling: None, cost: Some(Cost::default()), ..one.run.clone() };
+            let start_unix_ns = all.run.start_unix_ns;
+            all.run = Run {
+                start_unix_ns,
+                scheduling: None,
+                stretch_ns: None,
+                cost: Some(Cost::default()),
+                ..one.run.clone()
+            };
         } else if all.run.target != one.run.target && !all.run.target.ends_with(" and others") {
             all.run.target += " and others";
         }

@@ -88,11 +88,18 @@ pub struct Run {
     pub is_imported: bool,
     /// It is what a filter left of a recording.
     pub is_filtered: bool,
+    /// The part of its time that the filter left.
+    pub stretch_ns: Option<[u64; 2]>,
     pub scheduling: Option<Scheduling>,
     pub cost: Option<Cost>,
 }
 
 impl Run {
+    /// The start and the end of what there is of it, on the wall clock.
+    pub fn span_ns(&self) -> [u64; 2] {
+        self.stretch_ns.unwrap_or([0, self.duration_ns]).map(|time_ns| self.start_unix_ns.saturating_add(time_ns))
+    }
+
     /// Samples a second.
     pub fn rate_hz(&self) -> f64 {
         self.frequency_hz as f64 / 2f64.powi(self.halvings.min(64) as i32)

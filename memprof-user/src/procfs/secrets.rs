@@ -8,22 +8,28 @@ pub fn sounds_secret(name: &str) -> bool {
     HINTS.iter().any(|hint| name.contains(hint))
 }
 
-/// Leaves out the value of `NAME=VALUE` and `--NAME VALUE` where the name sounds secret, and all of `USER:PASSWORD@`.
+/// Leaves out what follows `NAME=`, `NAME:` or `--NAME` where the name sounds secret, the pair after `-u`, and `USER:PASSWORD@`.
 pub fn without_secrets<'a>(words: impl IntoIterator<Item = &'a str>) -> Vec<String> {
-    let mut follows_secret = false;
-    let clean = |word: &str| {
-        let is_flag = word.starts_with('-');
-        let was_announced =
-            std::mem::replace(&mut follows_secret, is_flag && !word.contains('=') && sounds_secret(word));
-        let assignment = word.match_indices('=').map(|(at, _)| &word[..=at]).find(|start| sounds_secret(start));
-        match (assignment, word.rsplit_once('@').filter(|(before, _)| before.contains(':'))) {
-            _ if was_announced && !is_flag => LEFT_OUT.to_owned(),
-            (_, Some((before, host))) => {
-                format!("{}{LEFT_OUT}@{host}", before.split_inclusive(['=', ':']).next().unwrap_or_default())
-            }
-            (Some(start), _) => format!("{start}{LEFT_OUT}"),
-            _ => word.to_owned(),
+    let mut before = "";
+    let clean = |word: &'a str| {
+        let flag = std::mem::replace(&mut before, word);
+        let is_announced =
+            flag.starts_with('-') && !flag.contains(['=', ' ']) && sounds_secret(flag) && !word.starts_with('-');
+        if is_announced || ["-u", "--user"].contains(&flag) && word.contains(':') {
+            return LEFT_OUT.to_owned();
         }
+        let word = match word.rsplit_once('@').filter(|(start, _)| start.contains(':')) {
+            Some((start, host)) => {
+                format!("{}{LEFT_OUT}@{host}", start.split_inclusive(['=', ':']).next().unwrap_or_default())
+            }
+            None => word.to_owned(),
+        };
+        // A word may be a whole script, with flags of its own.
+        let announces = |part: &&str| {
+            sounds_secret(part) && (part.ends_with(['=', ':']) || part.starts_with('-') && part.ends_with(' '))
+        };
+        let parts: Vec<_> = word.split_inclusive(['=', ':', ' ', '/']).collect();
+        parts.iter().position(announces).map_or(word.clone(), |last| parts[..=last].concat() + LEFT_OUT)
     };
     words.into_iter().map(clean).collect()
 }
@@ -39,5 +45,13 @@ mod tests {
             "ro root=/dev/sda1 rd.iscsi.password=[left-out] netroot=[left-out]@host --token [left-out] -x \
              opts=user=me,pass=[left-out] https:[left-out]@host/a"
         );
+        let words = [
+            "https://me:hunter2@host/?token=hunter2",
+            "Authorization: Bearer hunter2",
+            "-u",
+            "me:hunter2",
+            "x --password hunter2",
+        ];
+        assert!(!super::without_secrets(words).concat().contains("hunter2"));
     }
 }

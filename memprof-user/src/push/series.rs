@@ -48,8 +48,8 @@ fn labels_of(task: &Task, container: Option<Container>) -> Labels {
             unit(&task.cgroup).filter(|_| task.container.is_empty()).unwrap_or(program(&task.process_name)).to_owned()
         }
     };
-    let container = if name.is_empty() { task.container.chars().take(12).collect() } else { name };
-    let all = [(SERVICE, service), ("container", container), ("pod", pod), ("namespace", namespace)];
+    // A container without a name gets no label, since there is no end to their ids.
+    let all = [(SERVICE, service), ("container", name), ("pod", pod), ("namespace", namespace)];
     let label = |(name, value): (&str, String)| (name.to_owned(), value.chars().take(MAX_VALUE_CHARS).collect());
     all.into_iter().filter(|(_, value)| !value.is_empty()).map(label).collect()
 }

@@ -9,6 +9,8 @@ use crate::model::Recording;
 
 const DIRECTORY: &str = "memprof-bundle";
 const COMPRESSION_LEVEL: u32 = 3;
+/// The last of these has all the rest, whatever their rates.
+const MAX_STRETCHES: usize = 64;
 const CONTENTS: &str = "\
 README.txt          this, and what was recorded
 recording.memprof   all of it, for `memprof report` and `memprof top`
@@ -39,11 +41,15 @@ pub fn archive(recording: &Recording, encoded: &[u8]) -> io::Result<Vec<u8>> {
             add(&format!("{folder}/{}/{name}", moment(snapshot.time_ns)), text.as_bytes())?;
         }
     }
-    let rates =
-        if recording.rates.is_empty() { vec![(0, run.frequency_hz, run.halvings)] } else { recording.rates.clone() };
+    let rates = if recording.rates.is_empty() {
+        vec![(0, run.frequency_hz, run.halvings)]
+    } else {
+        recording.rates.iter().take(MAX_STRETCHES).copied().collect()
+    };
     for (index, &(since_ns, frequency_hz, halvings)) in rates.iter().enumerate() {
         let mut stretch = recording.clone();
-        (stretch.run.frequency_hz, stretch.run.halvings, stretch.rates) = (frequency_hz, halvings, Vec::new());
+        (stretch.run.frequency_hz, stretch.run.halvings) = (frequency_hz, halvings);
+        stretch.rates.retain(|rate| index + 1 == MAX_STRETCHES && rate.0 >= since_ns);
         let (since_ns, until_ns) = (Some(since_ns).filter(|_| index > 0), rates.get(index + 1).map(|next| next.0));
         Filter { since_ns, until_ns, ..Filter::default() }.apply(&mut stretch);
         let folder = format!("reports/{}_{}Hz", moment(since_ns.unwrap_or(0)), stretch.run.rate_hz());

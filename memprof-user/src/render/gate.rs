@@ -19,10 +19,6 @@ pub fn word(verdict: Verdict) -> &'static str {
     }
 }
 
-pub fn overall(outcomes: &[Outcome]) -> Verdict {
-    outcomes.iter().map(|outcome| outcome.verdict).max().unwrap_or(Verdict::Inconclusive)
-}
-
 fn percent(fraction: f64) -> String {
     let decimals = if fraction.abs() < 0.01 { 2 } else { 1 };
     format!("{:+.decimals$}%", (fraction * 1e4).round() / 100.0 + 0.0)
@@ -81,6 +77,11 @@ pub fn advice(metrics: &[Judged], verdict: Verdict, runs: usize, seconds: f64, i
             None if !factor.is_finite() || runs < 10 => {
                 format!("{runs} runs are too few. Try {}", longer(12.0 / runs as f64))
             }
+            None if high < judged.threshold => {
+                format!(
+                    "{name} is within its limit in most runs, but not in the mean. Look for runs that are slow now and then"
+                )
+            }
             None if is_from_baseline && judged.metric.traits().is_speed => {
                 format!("the machine's speed varies too much to compare {name} with a baseline. Use --against")
             }
@@ -120,7 +121,7 @@ pub fn text(outcome: &Outcome) -> String {
     text + if notes.is_empty() { "" } else { "\n" } + &notes
 }
 
-pub fn json(outcomes: &[Outcome]) -> Value {
+pub fn json(verdict: Verdict, outcomes: &[Outcome]) -> Value {
     let (mut metrics, mut culprits) = (Vec::new(), Vec::new());
     for outcome in outcomes {
         metrics.extend(outcome.metrics.iter().map(|judged| {
@@ -141,7 +142,7 @@ pub fn json(outcomes: &[Outcome]) -> Value {
     };
     let benchmark = |outcome: &Outcome| json!({"name": outcome.name, "verdict": outcome.verdict, "runs": outcome.runs, "seconds": outcome.seconds, "notes": outcome.notes});
     json!({
-        "verdict": overall(outcomes),
+        "verdict": verdict,
         "metrics": metrics,
         "culprits": culprits.into_iter().map(culprit).collect::<Vec<_>>(),
         "benchmarks": outcomes.iter().map(benchmark).collect::<Vec<_>>(),
@@ -154,9 +155,9 @@ fn escaped(text: &str) -> String {
     clipped(text, 2 * NAME_WIDTH).chars().map(escape).collect()
 }
 
-pub fn markdown(outcomes: &[Outcome]) -> String {
+pub fn markdown(verdict: Verdict, outcomes: &[Outcome]) -> String {
     let row = |cells: &[String]| format!("| {} |\n", cells.join(" | "));
-    let mut text = format!("## memprof gate: {}\n", word(overall(outcomes)));
+    let mut text = format!("## memprof gate: {}\n", word(verdict));
     for outcome in outcomes {
         text += &format!("\n### {}\n\n{}.\n\n", escaped(&outcome.name), headline(outcome));
         text += &(row(&HEAD.map(str::to_owned)) + "|:--|--:|--:|--:|--:|--:|:--|\n");

@@ -33,6 +33,10 @@ pub fn length(recording: &Recording) -> String {
     };
     let (lowest, highest) = (rates().fold(run.rate_hz(), f64::min), rates().fold(run.rate_hz(), f64::max));
     let rate = if lowest < highest { format!("{lowest} to {highest}") } else { highest.to_string() };
+    if run.series != 0 {
+        let [from, to] = run.span_ns().map(utc);
+        return format!("{}{from} to {to} at {rate} Hz", if run.is_filtered { "filtered, " } else { "" });
+    }
     format!("{}{} at {rate} Hz", if run.is_filtered { "filtered from " } else { "" }, duration(run.duration_ns))
 }
 

@@ -10,6 +10,7 @@ use crate::sys::target_file::{self, TargetFile};
 
 /// No more than this of one process's map is read.
 pub const MAX_BYTES: u64 = 256 << 20;
+pub const MAX_BYTES_ALWAYS_ON: u64 = 16 << 20;
 const MAX_NAME_BYTES: usize = 1024;
 
 /// A process, as far as finding its files goes.

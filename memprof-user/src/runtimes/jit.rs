@@ -70,6 +70,7 @@ struct Jit {
     /// The working directory of a launched process.
     directory: Option<OwnedFd>,
     is_launched: bool,
+    max_map_bytes: u64,
 }
 
 /// The files that memprof's launch flags had processes make. They are removed when this is dropped.
@@ -95,7 +96,7 @@ impl Jits {
         Self { system, policy, by_pid: HashMap::new(), nameless: Ticket::default() }
     }
 
-    fn start(system: &System, pid: u32, root: Option<Arc<Root>>) -> Option<Jit> {
+    fn start(system: &System, policy: Policy, pid: u32, root: Option<Arc<Root>>) -> Option<Jit> {
         let age_ns = clock::boot_ns().saturating_sub(system.start_ns(pid)?);
         let start_unix_ns = clock::unix_ns().saturating_sub(age_ns + CLOCK_SLACK_NS) as i64;
         let owner = Owner { pid, identity: system.identity(pid)?, root: root?, start_unix_ns };
@@ -104,6 +105,7 @@ impl Jits {
         Some(Jit {
             owner,
             compiler: &Unknown,
+            max_map_bytes: if policy.is_continuous { code_map::MAX_BYTES_ALWAYS_ON } else { code_map::MAX_BYTES },
             map,
             file,
             look_again_ns,
@@ -124,7 +126,10 @@ impl Jits {
         root: Option<Arc<Root>>,
         notes: &mut BTreeSet<String>,
     ) {
-        let Some(jit) = self.by_pid.entry(pid).or_insert_with(|| Self::start(&self.system, pid, root)) else { return };
+        let Some(jit) = self.by_pid.entry(pid).or_insert_with(|| Self::start(&self.system, self.policy, pid, root))
+        else {
+            return;
+        };
         (jit.compiler, jit.is_launched) = (compiler, self.policy.is_launched);
         jit.directory =
             target_file::locate(&self.system.live_directory(pid).join("cwd")).ok().filter(|_| jit.is_launched);
@@ -143,7 +148,8 @@ impl Jits {
         root: impl FnOnce() -> Option<Arc<Root>>,
         notes: &mut BTreeSet<String>,
     ) -> Ticket {
-        let Some(jit) = self.by_pid.entry(pid).or_insert_with(|| Self::start(&self.system, pid, root())) else {
+        let Some(jit) = self.by_pid.entry(pid).or_insert_with(|| Self::start(&self.system, self.policy, pid, root()))
+        else {
             return self.nameless.clone();
         };
         if time_ns > jit.map.complete_ns && !jit.compiler.needs_asking() {
@@ -176,7 +182,7 @@ impl Jits {
     /// Names what can be named without waiting.
     pub fn name_tickets(&mut self, notes: &mut BTreeSet<String>) {
         for jit in self.by_pid.values_mut().flatten().filter(|jit| jit.has_samples) {
-            jit.refresh(false, notes);
+            jit.refresh(jit.is_launched && !self.system.is_running(jit.owner.pid), notes);
             jit.explain(notes);
         }
     }
@@ -246,10 +252,10 @@ impl Jit {
 
     /// Says whether the file had more in it.
     fn read_file(&mut self, now_ns: u64) -> bool {
-        let (owner, known) = (self.owner.clone(), self.file.clone());
+        let (owner, known, max_bytes) = (self.owner.clone(), self.file.clone(), self.max_map_bytes);
         let read = errand::run(Subject::Process(owner.pid), move || {
             let (file, offset) = known.or_else(|| Some((Arc::new(owner.open_map()?), 0)))?;
-            let text = file.read_from(offset, code_map::MAX_BYTES - offset).ok()?;
+            let text = file.read_from(offset, max_bytes - offset).ok()?;
             Some((file, offset, text))
         });
         let Some((file, offset, text)) = read.flatten() else {
@@ -272,6 +278,12 @@ impl Jit {
 
     fn explain(&self, notes: &mut BTreeSet<String>) {
         notes.extend(self.compiler.without_map().filter(|_| self.map.complete_ns == 0).map(str::to_owned));
+        if self.file.as_ref().is_some_and(|&(_, read)| read > self.max_map_bytes - (1 << 20)) {
+            notes.insert(format!(
+                "only the first {} MiB of a perf map are read, so newer code has no names, or old ones",
+                self.max_map_bytes >> 20
+            ));
+        }
         if !self.keeps_frame_pointers {
             notes.insert("Java stacks are incomplete: start the JVM with -XX:+PreserveFramePointer".to_owned());
         }

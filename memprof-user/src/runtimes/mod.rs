@@ -63,6 +63,8 @@ pub struct Policy {
     pub attaches: bool,
     /// Whether the target runs with [`launch_environment`], so that the files which that makes are memprof's.
     pub is_launched: bool,
+    /// Whether memory is to be spared, for a capture that never ends.
+    pub is_continuous: bool,
 }
 
 pub struct Runtimes {

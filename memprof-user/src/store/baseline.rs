@@ -39,13 +39,10 @@ pub fn encode(baselines: BTreeMap<String, Baseline>, spread: impl Fn(&[Measured]
     let stored = |(name, Baseline { command, machine, runs, references, profiles })| {
         let spread =
             runs.iter().take(1).flat_map(Measured::keys).map(|&metric| (metric, spread(&runs, metric))).collect();
-        let profiles = profiles
-            .iter()
-            .map(|profile| Ok(BASE64_STANDARD.encode(super::encode(profile)?)))
-            .collect::<Result<_>>()?;
-        Ok((name, Stored { command, machine, spread, runs, references, profiles }))
+        let profiles = profiles.iter().map(|profile| BASE64_STANDARD.encode(profile)).collect();
+        (name, Stored { command, machine, spread, runs, references, profiles })
     };
-    let benchmarks = baselines.into_iter().map(stored).collect::<Result<_>>()?;
+    let benchmarks = baselines.into_iter().map(stored).collect();
     Ok(serde_json::to_string_pretty(&File { memprof_baseline: VERSION, benchmarks })? + "\n")
 }
 
@@ -65,10 +62,7 @@ fn decode(text: &str) -> Result<BTreeMap<String, Baseline>> {
         let is_sound =
             (1..=MAX_RUNS).contains(&runs.len()) && references.len() == runs.len() && profiles.len() <= MAX_PROFILES;
         ensure!(is_sound, "`{name}` has too few runs in it, or too many. `memprof gate --save` makes a new one");
-        let profiles = profiles
-            .iter()
-            .map(|profile| super::decode(BASE64_STANDARD.decode(profile)?.into()))
-            .collect::<Result<_>>();
+        let profiles = profiles.iter().map(|profile| BASE64_STANDARD.decode(profile)).collect::<Result<_, _>>();
         Ok((name, Baseline { command, machine, runs, references, profiles: profiles.context("a profile in it")? }))
     };
     serde_json::from_str::<File>(text).map_err(damaged)?.benchmarks.into_iter().map(baseline).collect()

@@ -41,6 +41,12 @@ fn convert(profile: &pprof::Profile) -> Result<Recording> {
     ensure!(profile.sample_types.len() <= MAX_EVENTS, "it has more than {MAX_EVENTS} types of sample");
     let texts: Vec<Cow<'_, str>> = profile.string_table.iter().map(|bytes| String::from_utf8_lossy(bytes)).collect();
     let text = |index: u64| texts.get(index as usize).map(AsRef::as_ref).context(DANGLING);
+    // One long text can be copied for many who refer to it.
+    let labels = profile.samples.iter().flat_map(|sample| &sample.labels).map(|label| label.text);
+    let names = profile.functions.iter().flat_map(|function| [function.name, function.system_name, function.file]);
+    let paths = profile.mappings.iter().flat_map(|mapping| [mapping.path, mapping.build_id]);
+    let copied: usize = labels.chain(names).chain(paths).map(|index| text(index).map_or(0, str::len)).sum();
+    ensure!(copied as u64 <= super::MAX_BYTES, "its names add up to more than 1 GiB");
     let mut builder = Builder::default();
     let locations = locations(profile, &text, &mut builder)?;
 

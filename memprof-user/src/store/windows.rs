@@ -18,8 +18,6 @@ use crate::model::{Merger, Recording, Run};
 pub const LOCK: &str = "agent.lock";
 const TIME: &str = "%Y%m%dT%H%M%S%.3f";
 const MS: u64 = 1_000_000;
-/// A longer run of windows has its times rounded to about this many steps.
-const MAX_STEPS: usize = 120;
 const MAX_READERS: usize = 8;
 const MAX_SYSTEMS: usize = 8;
 
@@ -63,10 +61,21 @@ impl Entry {
 
 /// Oldest first.
 pub fn list(directory: &Path) -> std::io::Result<Vec<Entry>> {
-    let names = std::fs::read_dir(directory)?.flatten().map(|file| file.file_name());
-    let mut entries: Vec<_> = names.filter_map(|name| Entry::parse(name.to_str()?)).collect();
+    let files =
+        std::fs::read_dir(directory)?.flatten().filter(|file| file.file_type().is_ok_and(|kind| kind.is_file()));
+    let mut entries: Vec<_> = files.filter_map(|file| Entry::parse(file.file_name().to_str()?)).collect();
     entries.sort_unstable();
     Ok(entries)
+}
+
+/// Which windows to read, and how.
+pub struct Reading<'a> {
+    /// Since and until, on the wall clock.
+    pub stretch_ns: [u64; 2],
+    /// A longer run of windows has its times rounded to about this many steps, and one snapshot for each.
+    pub steps: usize,
+    /// It gets each window before any of that.
+    pub narrow: &'a (dyn Fn(&mut Recording) + Sync),
 }
 
 pub struct Windows {
@@ -99,7 +108,8 @@ impl Windows {
     }
 
     /// Merges the windows that overlap a stretch of the wall clock, if any do. Those that are damaged go to `damaged`.
-    pub fn read(&self, [since_ns, until_ns]: [u64; 2], mut damaged: impl FnMut(&str)) -> Result<Option<Recording>> {
+    pub fn read(&self, reading: &Reading<'_>, mut damaged: impl FnMut(&str)) -> Result<Option<Recording>> {
+        let &Reading { stretch_ns: [since_ns, until_ns], steps, narrow } = reading;
         // The names are rounded to milliseconds.
         let overlaps = |entry: &&Entry| {
             entry.span_ns().is_some_and(|[start, end]| start + MS < until_ns && end > since_ns.saturating_add(MS))
@@ -107,10 +117,16 @@ impl Windows {
         let wanted: Vec<_> = self.entries.iter().filter(overlaps).collect();
         let Some((first, last)) = wanted.first().zip(wanted.last()) else { return Ok(None) };
         let lengths = wanted.iter().filter_map(|entry| entry.span_ns()).map(|[start, end]| end - start);
-        let grain_ns =
-            if wanted.len() > MAX_STEPS { lengths.fold(0, u64::saturating_add) / MAX_STEPS as u64 } else { 0 };
+        let grain_ns = if wanted.len() > steps { lengths.fold(0, u64::saturating_add) / steps as u64 } else { 0 };
         let (mut merger, mut problems, mut is_any) = (Merger::default(), Vec::new(), false);
-        self.read_each(&wanted, |index, window| {
+        // The first is not the earliest if the clock was set back.
+        wanted
+            .iter()
+            .filter_map(|entry| entry.span_ns())
+            .min()
+            .filter(|&span| Some(span) < first.span_ns())
+            .inspect(|[start_ns, _]| merger.start_at(*start_ns));
+        self.read_each(&wanted, narrow, |index, window| {
             match window {
                 // The two at the ends may be cut, and so keep their times.
                 Ok(Some(window)) => {
@@ -155,14 +171,20 @@ impl Windows {
     fn read_each(
         &self,
         entries: &[&Entry],
+        narrow: &(dyn Fn(&mut Recording) + Sync),
         mut take: impl FnMut(usize, Result<Option<Recording>>) -> Result<(), String>,
     ) -> Result<(), String> {
         let readers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_READERS);
+        let read = &|entry| {
+            let mut window = self.read_one(entry);
+            window.iter_mut().flatten().for_each(narrow);
+            window
+        };
         std::thread::scope(|scope| {
             let start = |reader: usize| {
                 let (sender, receiver) = mpsc::sync_channel(4);
                 scope.spawn(move || {
-                    entries.iter().skip(reader).step_by(readers).all(|entry| sender.send(self.read_one(entry)).is_ok())
+                    entries.iter().skip(reader).step_by(readers).all(|entry| sender.send(read(entry)).is_ok())
                 });
                 receiver
             };

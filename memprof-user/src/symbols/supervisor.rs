@@ -11,6 +11,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use super::{Detail, Reply, Request, debuginfod, worker};
+use crate::sys::launch::CREDENTIALS;
 
 /// For a file with its debug information, on top of the time allowed for downloads.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -86,7 +87,12 @@ impl Worker {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new(program);
         // In a group of its own, where the terminal's Ctrl-C does not reach it.
-        command.arg0("memprof").arg(worker::VERB).process_group(0);
+        command
+            .arg0("memprof")
+            .arg(worker::VERB)
+            .process_group(0)
+            .env_remove(CREDENTIALS[0])
+            .env_remove(CREDENTIALS[1]);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         if !log::log_enabled!(log::Level::Warn) {
             command.stderr(Stdio::null());

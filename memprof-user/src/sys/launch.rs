@@ -12,6 +12,9 @@ use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 
 use super::privileges::Invoker;
 
+/// The variables with a bearer token and with a password, which no other process gets.
+pub const CREDENTIALS: [&str; 2] = ["MEMPROF_BEARER_TOKEN", "MEMPROF_BASIC_AUTH"];
+
 static INHERITED_FILE_LIMIT: OnceLock<Rlimit> = OnceLock::new();
 
 /// Lets memprof open as many files as it may, and returns that number. Commands keep the old limit.
@@ -24,7 +27,7 @@ pub fn raise_file_limit() -> u64 {
 /// The command, set to run without memprof's privileges, and under sudo as the invoking user.
 pub fn command(program: &OsString, arguments: &[OsString]) -> Command {
     let mut command = Command::new(program);
-    command.args(arguments);
+    command.args(arguments).env_remove(CREDENTIALS[0]).env_remove(CREDENTIALS[1]);
     let invoker = Invoker::find();
     if let Some(account) = invoker.and_then(Invoker::account) {
         command.env("HOME", &account.dir).env("USER", &account.name).env("LOGNAME", &account.name);

@@ -7,15 +7,16 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use tempfile::NamedTempFile;
 
 use super::privileges::Invoker;
 use super::target_file::own_path;
+use super::trusted_path::{locate, trusted_users};
 
 /// A recording shows what every profiled process was doing.
 pub const PRIVATE: u32 = 0o600;
@@ -26,7 +27,7 @@ pub const ORDINARY: u32 = 0o666;
 /// Code that others load and must not change.
 pub const READABLE: u32 = 0o644;
 
-const TEMPORARY: &str = ".memprof-";
+const TEMPORARY: &str = ".memprof-tmp-";
 
 pub struct Directory {
     fd: OwnedFd,
@@ -65,8 +66,8 @@ impl Directory {
         }
         let status = rustix::fs::fstat(&directory.fd)?;
         ensure!(
-            trusted_users().contains(&status.st_uid) && status.st_mode & 0o002 == 0,
-            "another user can change {}. Choose another --dir",
+            trusted_users().contains(&status.st_uid) && status.st_mode & 0o022 == 0,
+            "another user can change {}. Check its owner and run `chmod go-w` on it, or choose another --dir",
             path.display()
         );
         Ok(directory)
@@ -85,8 +86,12 @@ impl Directory {
     }
 
     fn open_unchecked(path: &Path, is_new: bool) -> io::Result<Self> {
-        refuse_planted_links(path)?;
-        let fd = rustix::fs::open(path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let fd = rustix::fs::openat(
+            locate(path)?,
+            ".",
+            OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
         Ok(Self { fd, path: path.to_owned(), is_new })
     }
 
@@ -171,18 +176,40 @@ impl Destination {
     }
 
     fn open(path: &Path) -> io::Result<Self> {
-        refuse_planted_links(path)?;
-        let kind = path.metadata().map(|metadata| metadata.file_type());
-        if kind.as_ref().is_ok_and(|kind| kind.is_fifo() || kind.is_char_device()) {
-            return Ok(Self::Stream(OpenOptions::new().write(true).open(path)?, path.to_owned()));
-        }
-        if kind.is_ok_and(|kind| !kind.is_file()) || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            return Err(io::Error::other("it is not a file"));
-        }
-        let path = if path.is_symlink() { path.canonicalize()? } else { path.to_owned() };
-        let name = path.file_name().ok_or_else(|| io::Error::other("it is not a file"))?;
+        let not_a_file = || io::Error::other("it is not a file");
+        let path = match locate(path) {
+            Ok(found) => {
+                let status = rustix::fs::fstat(&found)?;
+                match FileType::from_raw_mode(status.st_mode) {
+                    FileType::Fifo if !trusted_users().contains(&status.st_uid) && !is_anonymous(&found) => {
+                        return Err(io::Error::other("it is another user's pipe"));
+                    }
+                    FileType::Fifo | FileType::CharacterDevice => {
+                        return Ok(Self::Stream(
+                            OpenOptions::new().write(true).open(own_path(&found))?,
+                            path.to_owned(),
+                        ));
+                    }
+                    FileType::RegularFile if path.is_symlink() => own_path(&found).read_link()?,
+                    FileType::RegularFile => path.to_owned(),
+                    _ => return Err(not_a_file()),
+                }
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => path.to_owned(),
+            Err(error) => return Err(error),
+        };
+        let name =
+            path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/")).ok_or_else(not_a_file)?;
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         Ok(Self::File(Directory::open(parent, false)?, name.to_owned()))
+    }
+
+    /// A new, empty file that is written as things happen.
+    pub fn into_log(self) -> Result<File> {
+        match self {
+            Self::File(directory, name) => Ok(directory.temporary_file(PRIVATE)?.persist(directory.entry(name))?),
+            Self::Stream(file, _) => Ok(file),
+        }
     }
 
     pub fn write(self, mode: u32, bytes: &[u8]) -> Result<()> {
@@ -210,29 +237,17 @@ fn hand_over(file: impl std::os::fd::AsFd) {
 }
 
 fn make_directories(path: &Path) -> io::Result<()> {
-    refuse_planted_links(path)?;
     let missing: Vec<_> = path.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
-    for path in missing.into_iter().rev() {
-        std::fs::create_dir(path)?;
+    for (parent, name) in missing.into_iter().rev().filter_map(|path| path.parent().zip(path.file_name())) {
+        let parent = locate(parent)?;
+        rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777))?;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        hand_over(rustix::fs::open(path, flags, Mode::empty())?);
+        hand_over(rustix::fs::openat(&parent, name, flags, Mode::empty())?);
     }
     Ok(())
 }
 
-fn trusted_users() -> [u32; 3] {
-    let own = rustix::process::geteuid().as_raw();
-    [0, own, Invoker::find().map_or(own, |invoker| invoker.uid)]
-}
-
-fn refuse_planted_links(path: &Path) -> io::Result<()> {
-    let trusted = trusted_users();
-    for path in path.ancestors() {
-        // Without its trailing slash, or the link itself would be followed.
-        let path = path.components().as_path();
-        if path.symlink_metadata().is_ok_and(|link| link.is_symlink() && !trusted.contains(&link.uid())) {
-            return Err(io::Error::other(format!("{} is another user's symbolic link", path.display())));
-        }
-    }
-    Ok(())
+/// Whether it is a pipe that no directory holds, and so was handed to this process.
+fn is_anonymous(pipe: &OwnedFd) -> bool {
+    own_path(pipe).read_link().is_ok_and(|name| name.is_relative())
 }

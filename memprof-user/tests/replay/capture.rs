@@ -62,7 +62,7 @@ impl Replay {
         let (system, events) = (System::default(), select(&[events.to_owned()]).unwrap());
         let processes = Processes::new(system.clone(), false, 64);
         let mut collector =
-            Collector::new(events, processes, &system, Default::default(), env!("CARGO_BIN_EXE_memprof").into(), false)
+            Collector::new(events, processes, &system, Default::default(), env!("CARGO_BIN_EXE_memprof").into())
                 .unwrap();
         collector.start_at(clock::monotonic_ns());
         collector.processes.expect(PID);

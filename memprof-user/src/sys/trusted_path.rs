@@ -1,0 +1,48 @@
+//! Follows a path one step at a time, through no link that another user has planted, however they time it.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{self, FileType, Mode, OFlags};
+
+use super::privileges::Invoker;
+
+const MAX_LINKS: u32 = 40;
+const LOCATE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+pub fn trusted_users() -> [u32; 3] {
+    let own = rustix::process::geteuid().as_raw();
+    [0, own, Invoker::find().map_or(own, |invoker| invoker.uid)]
+}
+
+/// A descriptor that only names what is there.
+pub fn locate(path: &Path) -> io::Result<OwnedFd> {
+    walk(fs::open(".", LOCATE, Mode::empty())?, path, &mut 0)
+}
+
+fn walk(mut here: OwnedFd, path: &Path, links: &mut u32) -> io::Result<OwnedFd> {
+    for step in path {
+        let next = fs::openat(&here, step, LOCATE | OFlags::NOFOLLOW, Mode::empty())?;
+        let status = fs::fstat(&next)?;
+        if FileType::from_raw_mode(status.st_mode) != FileType::Symlink {
+            here = next;
+            continue;
+        }
+        *links += 1;
+        here = match () {
+            () if *links > MAX_LINKS => return Err(rustix::io::Errno::LOOP.into()),
+            () if !trusted_users().contains(&status.st_uid) => {
+                return Err(io::Error::other(format!("{} is another user's symbolic link", step.display())));
+            }
+            // What a descriptor's link says need not be a path.
+            () if fs::fstatfs(here.as_fd())?.f_type == fs::PROC_SUPER_MAGIC => {
+                fs::openat(&here, step, LOCATE, Mode::empty())?
+            }
+            () => walk(here, Path::new(OsStr::from_bytes(fs::readlinkat(&next, "", [])?.as_bytes())), links)?,
+        };
+    }
+    Ok(here)
+}
