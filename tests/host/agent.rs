@@ -80,8 +80,7 @@ fn after_fifty_kills_every_window_opens_and_nothing_stays_in_the_kernel() {
     );
     sandbox.run("cd d; test $(wc -l < ../closed) -ge 10; ls $(cat ../closed); for file in *ms.memprof; do memprof info $file; done; ! ls -A | grep '^[.]'");
     sandbox.isolated(
-        "loaded() { for kind in prog map; do bpftool $kind list | sed -n \"s/^\\([0-9]*\\):.*/${kind}_id:\\t\\1/p\"; done | grep -Fxf ids; }
-         test $(wc -l < ids) -gt 500; await '! loaded'
+        "test $(wc -l < ids) -gt 500; await '! loaded'
          agent; cat /proc/$A/fdinfo/* 2> /dev/null | grep ^prog_id > ids; loaded; finish",
     );
     let (whole, damaged) = (sandbox.windows("").total(), &windows(&sandbox)[3]);

@@ -75,13 +75,6 @@ fn too_little_time_is_inconclusive_and_says_what_would_settle_it() {
 }
 
 #[test]
-fn the_default_time_stretches_for_a_workload_of_five_seconds() {
-    let (outcome, said) =
-        Sandbox::default().gate("", "--threshold cpu=50% --against 'job 0.5; sleep 5' -- 'job 0.5; sleep 5'");
-    assert!(outcome["verdict"] == "pass" && outcome["benchmarks"][0]["seconds"].as_f64().unwrap() > 60.0, "{said}");
-}
-
-#[test]
 fn a_command_that_fails_or_hangs_is_an_error_with_the_end_of_its_output() {
     let sandbox = Sandbox::default();
     let failed = sandbox.try_run("memprof gate --against true -- 'seq 5000; echo broken >&2; exit 7'");

@@ -7,11 +7,13 @@ use serde_json::Value;
 use crate::{Background, Folded, Output, Sandbox};
 
 /// `agent ARGUMENTS` starts one on the directory `d` and waits until it samples. `finish` ends it.
+/// `loaded` says whether the kernel still has any of the BPF programs and maps in the file `ids`.
 const FUNCTIONS: &str = r#"
 await() { for _ in $(seq ${PATIENCE:-1500}); do eval "$1" && return; sleep 0.02; done; echo "never: $1"; cat log; exit 1; }
 agent() { : > log; $AS memprof agent --dir d "$@" 2> log & A=$!; await 'grep -q started log'; }
 finish() { kill $A; wait $A; }
 windows() { await "[ \$(grep -c '\"window\"' log) -ge $1 ]"; }
+loaded() { for kind in prog map; do bpftool $kind list | sed -n "s/^\([0-9]*\):.*/${kind}_id:\t\1/p"; done | grep -Fxf ids; }
 now() { date -u +%Y-%m-%dT%H:%M:%S.%NZ; }
 "#;
 

@@ -12,6 +12,24 @@ static FRAME void first_owner(void) { burn(0.2); }
 static FRAME void second_owner(void) { burn(0.2); }
 static FRAME void named_work(void) { burn(0.3); }
 
+static FRAME void slice(void) { REPEAT_FOR(100e-6, count_to(5000)); }
+
+static FRAME void *slice_then_wait(void *barrier) {
+    slice();
+    pthread_barrier_wait(barrier);
+    return NULL;
+}
+
+/* They are all alive at once. */
+static void start_threads(unsigned count) {
+    static pthread_barrier_t barrier;
+    pthread_t *threads = calloc(count + 1, sizeof *threads);
+    CHECK(threads != NULL && pthread_barrier_init(&barrier, NULL, count) == 0);
+    for (unsigned i = 0; i < count; i++) CHECK(pthread_create(&threads[i], NULL, slice_then_wait, &barrier) == 0);
+    for (unsigned i = 0; i < count; i++) pthread_join(threads[i], NULL);
+    free((void *)threads);
+}
+
 static FRAME void *outlives_leader(void *unused) {
     wait_for_go();
     burn(0.5);
@@ -57,6 +75,10 @@ int main(int argc, char **argv) {
         return 0;
     } else if (is(argv[1], "repeat")) {
         for (int i = 0; i < (int)number(argv[2]); i++) in_child(NULL, argv + 3);
+    } else if (is(argv[1], "forks")) {
+        for (int i = 0; i < (int)number(argv[2]); i++) in_child(slice, NULL);
+    } else if (is(argv[1], "threads")) {
+        start_threads((unsigned)number(argv[2]));
     } else if (is(argv[1], "fork-exec")) {
         in_child(before_exec, argv + 2);
     } else if (is(argv[1], "reuse-pid")) {

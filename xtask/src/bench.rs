@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 pub fn run(shell: &Shell, args: &Args) -> Result<()> {
-    test::install(shell)?;
+    test::install_tools(shell)?;
     tools::debian_packages(shell, &["bpftrace", "heaptrack", "hyperfine"])?;
     let peers = tools::conda_environment(shell, "peers", &["samply", "py-spy"])?;
     if !peers.join("bin/inferno-flamegraph").exists() {

@@ -24,6 +24,11 @@ impl Built {
         self.executables.get(name).with_context(|| format!("cargo did not build {name}"))
     }
 
+    /// Has the tests run another binary than the one just built.
+    pub fn use_memprof(&mut self, binary: PathBuf) {
+        self.executables.insert("memprof".to_owned(), binary);
+    }
+
     fn add(&mut self, cargo: Cmd<'_>) -> Result<()> {
         eprintln!("$ {cargo}");
         let mut command = Command::from(cargo.arg("--message-format=json-render-diagnostics"));

@@ -5,6 +5,7 @@ mod bpf;
 mod build;
 mod dist;
 mod fuzz;
+mod install;
 mod lint;
 mod run;
 mod test;
@@ -58,7 +59,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Run { arguments } => return run::run(&shell, arguments),
         Task::Test(args) => test::run(&shell, &args)?,
         Task::Bpf => bpf::build(&shell)?,
-        Task::Vm(args) => vm::run(&shell, &args)?,
+        Task::Vm(args) => vm::run(&shell, &args, |_| Ok(()))?,
         Task::Dist => dist::run(&shell)?,
         Task::Fuzz(args) => fuzz::run(&shell, &args)?,
         Task::Pyroscope { url } => bench::pyroscope(&shell, &url)?,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::build::{self, Built};
-use crate::{lint, tools, vm};
+use crate::{install, lint, tools, vm};
 
 /// What the tests on this machine profile, compare with, or build their workloads with.
 const PACKAGES: &[&str] = &[
@@ -60,6 +60,8 @@ enum Stage {
     Host,
     /// The same in VMs, with those that need a machine to themselves
     Vm,
+    /// A few of them on what `cargo install` and the archive install
+    Install,
 }
 
 #[derive(clap::Args)]
@@ -73,7 +75,7 @@ pub struct Args {
 
 pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     let (runs, filter) = (|stage| args.only.is_empty() || args.only.contains(&stage), &args.filter);
-    install(shell)?;
+    install_tools(shell)?;
     if runs(Stage::Lint) {
         lint::run(shell)?;
     }
@@ -82,23 +84,45 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
         cmd!(shell, "cargo test --release --locked -p memprof {filter...}").run()?;
     }
     if runs(Stage::Host) {
-        let built = build::product_and_tests(shell, None)?;
-        for suite in ["kernel", "host"] {
-            tools::succeed(
-                suite_environment(&built)?
-                    .args(["sh", "-c", RUN_SUITE, "sh"])
-                    .arg(built.executable(suite)?)
-                    .args(filter),
-            )?;
-        }
+        on_this_machine(shell, filter.as_deref())?;
     }
-    if runs(Stage::Vm) {
-        vm::run(shell, &vm::Args { machines: Vec::new(), filter: filter.clone() })?;
+    let with_cargo = |shell: &Shell| runs(Stage::Install).then(|| install::with_cargo(shell)).transpose();
+    let installed = if runs(Stage::Vm) {
+        vm::run(shell, &vm::Args { machines: Vec::new(), filter: filter.clone() }, with_cargo)?
+    } else {
+        with_cargo(shell)?
+    };
+    if let Some(installed) = installed {
+        let mut built = build::product_and_tests(shell, None)?;
+        for binary in [installed, install::from_archive(shell, None)?] {
+            built.use_memprof(binary);
+            tools::succeed(suite(&built, "kernel")?.args(install::TESTS))?;
+        }
     }
     Ok(())
 }
 
-pub fn install(shell: &Shell) -> Result<()> {
+fn on_this_machine(shell: &Shell, filter: Option<&str>) -> Result<()> {
+    let built = build::product_and_tests(shell, None)?;
+    let run = |name: &str, arguments: &[&str]| tools::succeed(suite(&built, name)?.args(arguments));
+    if let Some(filter) = filter {
+        return run("kernel", &[filter]).and(run("host", &[filter]));
+    }
+    let kernel = run("kernel", &[]);
+    // These mostly sleep, so they run beside the others.
+    std::thread::scope(|scope| {
+        let sleepers = scope.spawn(|| run("host", &["sleepers::"]));
+        kernel.and(run("host", &["--skip", "sleepers::"])).and(sleepers.join().expect("it only waits for a command"))
+    })
+}
+
+fn suite(built: &Built, name: &str) -> Result<Command> {
+    let mut command = suite_environment(built)?;
+    command.args(["sh", "-c", RUN_SUITE, "sh"]).arg(built.executable(name)?);
+    Ok(command)
+}
+
+pub fn install_tools(shell: &Shell) -> Result<()> {
     tools::debian_packages(shell, PACKAGES)?;
     for version in PYTHONS {
         tools::conda_environment(shell, &format!("python{version}"), &[&format!("python={version}")])?;

@@ -99,8 +99,7 @@ pub async fn run(settings: Settings, options: Options, signals: &mut Signals, lo
     }
     writer.take_snapshot();
     let mut finished = capture.end(ending);
-    writer.write(std::mem::take(&mut finished.recording));
-    writer.finish();
+    writer.finish(std::mem::take(&mut finished.recording));
     shared.wait_for_pushes(LAST_PUSH);
     log(Happening::Stopped);
     Ok(finished)

@@ -24,6 +24,7 @@ const MAX_NOTES: usize = 1000;
 enum Job {
     Snapshot,
     Window(Box<Recording>),
+    LastWindow(Box<Recording>),
 }
 
 pub struct Writer {
@@ -52,7 +53,8 @@ impl Writer {
             for job in queue {
                 match job {
                     Job::Snapshot => desk.take_snapshot(),
-                    Job::Window(window) => desk.write(*window),
+                    Job::Window(window) => desk.write(*window, true),
+                    Job::LastWindow(window) => desk.write(*window, false),
                 }
             }
         };
@@ -74,7 +76,8 @@ impl Writer {
         }
     }
 
-    pub fn finish(self) {
+    pub fn finish(self, window: Recording) {
+        let _ = self.jobs.send(Job::LastWindow(window.into()));
         drop(self.jobs);
         let _ = self.thread.join();
     }
@@ -126,7 +129,7 @@ impl Desk {
         }
     }
 
-    fn write(&mut self, mut window: Recording) {
+    fn write(&mut self, mut window: Recording, adapts: bool) {
         let since_start = |snapshot: Snapshot| Snapshot {
             time_ns: snapshot.time_ns.saturating_sub(window.run.start_monotonic_ns).min(window.run.duration_ns),
             ..snapshot
@@ -156,8 +159,10 @@ impl Desk {
                     memory_bytes,
                     lost_samples,
                 });
-                // The first has paid for the start.
-                self.adapt(&window.run, bytes, if is_first { 0 } else { cpu_ns });
+                if adapts {
+                    // The first has paid for the start.
+                    self.adapt(&window.run, bytes, if is_first { 0 } else { cpu_ns });
+                }
             }
             Err(error) => dropped(&self.shared, format!("{error:#}")),
         }

@@ -32,7 +32,7 @@ mod window;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use census::Census;
 pub use collector::Collector;
 pub use command::Launched;
@@ -61,6 +61,8 @@ use crate::sys::{clock, launch};
 
 /// Targets' files that are kept open at once, where the limit on descriptors allows.
 const MAX_OPEN_FILES: u64 = 2048;
+/// Beside those of the perf events: maps, programs, pipes, and the fewest files of targets.
+const OWN_DESCRIPTORS: usize = 80;
 /// A record can be this late in its ring, behind one that another CPU is still writing.
 const IN_FLIGHT_NS: u64 = 20_000_000;
 const KERNEL_NAMES_LAST_TIDIES: u64 = 10;
@@ -95,7 +97,12 @@ impl Capture {
             ));
             options.frequency_hz = max_hz;
         }
-        let max_open_files = (launch::raise_file_limit() / 4).clamp(8, MAX_OPEN_FILES) as usize;
+        let (limit, needed) = (
+            launch::raise_file_limit(),
+            (OWN_DESCRIPTORS + system.online_cpus().len() * (options.events.len() + 1)) as u64,
+        );
+        ensure!(limit >= needed, "this needs {needed} descriptors, and may open {limit}. Raise `ulimit -n`");
+        let max_open_files = ((limit - needed) / 4).clamp(8, MAX_OPEN_FILES) as usize;
         notes.extend(keep_available(&mut options.events, &system, options.frequency_hz)?);
 
         let follows_all = matches!(options.target, Target::Cgroup(_) | Target::All);

@@ -40,11 +40,14 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
     let traced_rate = if is_fine && !options.is_continuous { 20_000 } else { TRACEPOINT_SAMPLES_PER_SECOND };
     let (rings, ring_bytes) =
         rings(system.online_cpus().len(), perf_events * options.frequency_hz + traced * traced_rate);
+    let wake_bytes = ring_bytes / 4;
+    // The agent wakes seldom, and then waits its turn on a busy machine.
+    let ring_bytes = if options.is_continuous && rings == 1 { 2 * ring_bytes } else { ring_bytes };
     let settings = Settings {
         cpu_period_ns: 1_000_000_000 / options.frequency_hz,
         page_interval: options.page_interval.unwrap_or(DEFAULT_PAGE_INTERVAL),
         page_size: rustix::param::page_size() as u64,
-        wake_bytes: ring_bytes / 4,
+        wake_bytes,
         page_widening: match options.page_interval {
             _ if options.is_continuous => widening::BY_SITE,
             Some(_) => widening::NEVER,

@@ -4,6 +4,7 @@
 //! a default, and never rename one.
 
 mod builder;
+mod columns;
 mod event;
 pub mod gate;
 mod limits;
@@ -40,10 +41,10 @@ pub struct Recording {
     pub locations: Vec<Location>,
     #[serde(deserialize_with = "at_most::<MAX_STACKS, _, _>")]
     pub stacks: Vec<Stack>,
-    #[serde(deserialize_with = "at_most::<MAX_SAMPLES, _, _>")]
+    #[serde(with = "columns")]
     pub samples: Vec<Sample>,
     /// For the `*-live` events: what a task and stack held at the end of each tick in which that changed.
-    #[serde(deserialize_with = "at_most::<MAX_SAMPLES, _, _>")]
+    #[serde(with = "columns")]
     pub history: Vec<Sample>,
     /// The whole machine's CPU time.
     pub system: Vec<CpuPoint>,
@@ -138,6 +139,7 @@ pub struct Process {
     pub name: String,
     /// By event, the totals that were counted exactly rather than sampled.
     pub exact: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "is_default")]
     pub timeline: Vec<Point>,
 }
 
@@ -151,6 +153,7 @@ pub struct Task {
     pub process_name: String,
     pub thread_name: String,
     pub cgroup: String,
+    #[serde(skip_serializing_if = "is_default")]
     pub container: String,
 }
 
@@ -180,6 +183,7 @@ pub enum Kind {
 pub struct Function {
     pub name: String,
     /// The source file; empty if unknown.
+    #[serde(skip_serializing_if = "is_default")]
     pub file: String,
     pub kind: Kind,
 }
@@ -188,9 +192,12 @@ pub struct Function {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Location {
+    #[serde(skip_serializing_if = "is_default")]
     pub module: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
     pub file_offset: u64,
     /// The address that the module's own symbols use for that offset, if the module could be read.
+    #[serde(skip_serializing_if = "is_default")]
     pub address: Option<u64>,
     /// The function that holds the code, then those inlined into it, outermost first.
     pub frames: Vec<Frame>,
@@ -293,8 +300,7 @@ impl Stack {
 pub const TICK_NS: u64 = 100_000_000;
 
 /// All that was seen of one event, in one task with one stack, within one tick.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "SampleRow", into = "SampleRow")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sample {
     pub event: u32,
     pub task: u32,
@@ -346,18 +352,9 @@ impl Recording {
 }
 
 // The two most numerous records are stored without their field names.
-type SampleRow = (u32, u32, u32, u32, u64, u64);
-
-impl From<SampleRow> for Sample {
-    fn from((event, task, stack, tick, value, count): SampleRow) -> Self {
-        Self { event, task, stack, tick, value, count }
-    }
-}
-
-impl From<Sample> for SampleRow {
-    fn from(sample: Sample) -> Self {
-        (sample.event, sample.task, sample.stack, sample.tick, sample.value, sample.count)
-    }
+/// Such a field is left out of the file.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl From<(u32, u32)> for Frame {

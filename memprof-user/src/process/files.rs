@@ -95,8 +95,8 @@ impl Files {
         Self { system, max_open, roots, sources, by_version, binaries: vec![], evicted: vec![], uses: 0, next_id: 0 }
     }
 
-    pub fn root_of(&mut self, pid: u32) -> Option<Arc<Root>> {
-        let directory = self.system.live_directory(pid);
+    /// `directory` is a process's, in `/proc`.
+    pub fn root_at(&mut self, directory: &Path) -> Option<Arc<Root>> {
         let fd = target_file::locate(&directory.join("root")).ok()?;
         let status = target_file::status(&fd).ok()?;
         let key = (status.mount_id, status.version.inode);

@@ -115,7 +115,7 @@ impl Processes {
 
     /// Follows a process whose exec is among the changes to come.
     pub fn expect(&mut self, pid: u32) {
-        let root = self.files.root_of(std::process::id());
+        let root = self.files.root_at(&self.system.directory(std::process::id()));
         let before_exec = Program { since_ns: 0, complete_at_ns: u64::MAX, root, image: Image::default() };
         self.lineages.insert(
             pid,
@@ -253,7 +253,8 @@ impl Processes {
             lineage.is_announced = lineage.is_target && !self.is_lazy;
             self.news.extend(lineage.is_target.then_some((pid, News::Exec)));
             // A process that is gone already most likely kept the root that it had.
-            let root = self.files.root_of(pid).or_else(|| lineage.programs.last()?.root.clone());
+            let root =
+                self.files.root_at(&self.system.directory(pid)).or_else(|| lineage.programs.last()?.root.clone());
             lineage.programs.push(Program {
                 since_ns: time_ns,
                 complete_at_ns: time_ns,
@@ -278,8 +279,8 @@ impl Processes {
     fn read_from_proc(&mut self, pid: u32, since_ns: u64) {
         let (system, now_ns) = (self.system.clone(), clock::monotonic_ns());
         let lines = errand::run(Subject::Process(pid), move || system.executable_mappings(pid)).unwrap_or_default();
-        let mut program =
-            Program { since_ns, complete_at_ns: now_ns, root: self.files.root_of(pid), image: Image::default() };
+        let root = self.files.root_at(&self.system.live_directory(pid));
+        let mut program = Program { since_ns, complete_at_ns: now_ns, root, image: Image::default() };
         let lineage = self.lineages.entry(pid).or_default();
         // No exit will be reported of a process that is gone already.
         lineage.exited_ns = lineage.exited_ns.or(lines.is_empty().then_some(now_ns));

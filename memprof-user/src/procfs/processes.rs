@@ -179,9 +179,13 @@ impl System {
         found
     }
 
+    pub fn directory(&self, id: u32) -> PathBuf {
+        self.path(format!("proc/{id}"))
+    }
+
     /// The directory that shows the process's memory and root. Its own shows neither once its first thread has exited.
     pub fn live_directory(&self, pid: u32) -> PathBuf {
-        let directory = |id| self.path(format!("proc/{id}"));
+        let directory = |id| self.directory(id);
         let is_live = |directory: &PathBuf| directory.join("root").read_link().is_ok();
         let of_other_thread = || self.threads(pid).into_iter().map(directory).find(is_live);
         Some(directory(pid)).filter(is_live).or_else(of_other_thread).unwrap_or_else(|| directory(pid))

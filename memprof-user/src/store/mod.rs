@@ -6,7 +6,6 @@ mod native;
 mod pprof;
 pub mod windows;
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -23,7 +22,7 @@ const UNPACKED_AT_ONCE: u64 = 64 << 20;
 
 /// A file's bytes, without gzip around them.
 pub fn bytes_of(path: &Path) -> Result<Vec<u8>> {
-    let file = File::open(path).map_err(|error| {
+    let file = crate::sys::trusted_path::open(path).map_err(|error| {
         anyhow!("cannot open {}: {error}. Check its name, and that you may read it", path.display())
     })?;
     let size = file.metadata().map_or(0, |metadata| metadata.len());

@@ -17,11 +17,14 @@ use crate::model::Recording;
 const MAGIC: &[u8; 8] = b"MEMPROF\n";
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 24;
+/// An agent's windows stay for days. The higher level makes them a tenth smaller, and takes three times as long.
 const COMPRESSION_LEVEL: i32 = 3;
+const COMPRESSION_LEVEL_OF_WINDOWS: i32 = 7;
 const AGAIN: &str = "Copy it again from where it was made, or record again";
 
 pub fn encode(recording: &Recording) -> Result<Vec<u8>> {
-    let body = zstd::bulk::compress(&rmp_serde::to_vec_named(recording)?, COMPRESSION_LEVEL)?;
+    let level = if recording.run.series == 0 { COMPRESSION_LEVEL } else { COMPRESSION_LEVEL_OF_WINDOWS };
+    let body = zstd::bulk::compress(&rmp_serde::to_vec_named(recording)?, level)?;
     let mut file = Vec::with_capacity(HEADER_BYTES + body.len());
     file.put_slice(MAGIC);
     file.put_u32_le(VERSION);

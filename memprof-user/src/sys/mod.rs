@@ -13,4 +13,4 @@ pub mod readiness;
 pub mod run;
 pub mod socket;
 pub mod target_file;
-mod trusted_path;
+pub mod trusted_path;

@@ -181,9 +181,6 @@ impl Destination {
             Ok(found) => {
                 let status = rustix::fs::fstat(&found)?;
                 match FileType::from_raw_mode(status.st_mode) {
-                    FileType::Fifo if !trusted_users().contains(&status.st_uid) && !is_anonymous(&found) => {
-                        return Err(io::Error::other("it is another user's pipe"));
-                    }
                     FileType::Fifo | FileType::CharacterDevice => {
                         return Ok(Self::Stream(
                             OpenOptions::new().write(true).open(own_path(&found))?,
@@ -245,9 +242,4 @@ fn make_directories(path: &Path) -> io::Result<()> {
         hand_over(rustix::fs::openat(&parent, name, flags, Mode::empty())?);
     }
     Ok(())
-}
-
-/// Whether it is a pipe that no directory holds, and so was handed to this process.
-fn is_anonymous(pipe: &OwnedFd) -> bool {
-    own_path(pipe).read_link().is_ok_and(|name| name.is_relative())
 }

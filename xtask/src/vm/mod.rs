@@ -10,7 +10,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use xshell::Shell;
 
-use crate::{build, tools};
+use crate::build::{self, Built};
+use crate::{install, tools};
 
 /// What the guest prints last if every suite passed.
 const PASSED: &str = "memprof-vm: passed";
@@ -44,6 +45,15 @@ pub struct Args {
 impl Machine {
     fn is_arm64(self) -> bool {
         !matches!(self, Self::X86Old | Self::X86New)
+    }
+
+    /// The kernel suite's modules that would show nothing here that this machine and another VM do not.
+    fn skipped(self) -> &'static str {
+        match self {
+            Self::X86Old => "bad_input experiments report",
+            Self::X86New => "bad_input experiments files privileges report stacks",
+            _ => "bad_input experiments files privileges",
+        }
     }
 
     /// With `-icount shift=N`, QEMU counts 2^N cycles for each instruction.
@@ -88,32 +98,67 @@ impl Machine {
     }
 }
 
-pub fn run(shell: &Shell, args: &Args) -> Result<()> {
+/// A guest leaves a core idle much of the time. The arm64 build gets it first, and then `chore`, which may run cargo.
+pub fn run<T: Send>(shell: &Shell, args: &Args, chore: impl FnOnce(&Shell) -> Result<T> + Send) -> Result<T> {
     tools::debian_packages(shell, &["qemu-system-x86", "qemu-system-arm", "cpio", "xz-utils"])?;
     let machines = if args.machines.is_empty() { clap::ValueEnum::value_variants() } else { &args.machines[..] };
-    let mut failed = Vec::new();
-    for &machine in machines {
-        let built = build::product_and_tests(shell, machine.is_arm64().then_some(build::ARM64))?;
-        let (architecture, series) = match machine {
-            Machine::X86Old => ("amd64", "6.1"),
-            Machine::X86New => ("amd64", "6.12"),
-            _ => ("arm64", "6.1"),
+    let (arm64, x86): (Vec<Machine>, _) = machines.iter().partition(|machine| machine.is_arm64());
+    let (filter, mut failed) = (args.filter.as_deref().unwrap_or_default(), Vec::new());
+    let build_for = |shell: &Shell, machines: &[Machine]| {
+        let Some(target) = machines.first().map(|machine| machine.is_arm64().then_some(build::ARM64)) else {
+            return Ok(Built::default());
         };
-        let packages = debian::unpack(shell, architecture, series)?;
-        let guest = image::Guest {
-            built: &built,
-            packages: &packages,
-            is_arm64: machine.is_arm64(),
-            cpi: machine.icount_shift().map(|shift| 1 << shift),
-            filter: args.filter.as_deref().unwrap_or_default(),
-        };
-        let directory = shell.create_temp_dir()?;
-        if !passes(machine, machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?))? {
-            failed.push(machine);
+        let mut built = build::product_and_tests(shell, target)?;
+        built.use_memprof(install::from_archive(shell, target)?);
+        Ok(built)
+    };
+    let mut boot_each = |machines: &[Machine], built: Built| {
+        for &machine in machines {
+            failed.extend((!boot(shell, machine, &built, filter)?).then_some(machine));
         }
-    }
+        Ok(())
+    };
+    let built = build_for(shell, &x86)?;
+    let built = beside(shell, || boot_each(&x86, built), |shell| build_for(shell, &arm64))?;
+    let done = beside(shell, || boot_each(&arm64, built), chore)?;
     ensure!(failed.is_empty(), "the tests failed, or took over {TIME_LIMIT}, on {failed:?}");
-    Ok(())
+    Ok(done)
+}
+
+/// Does `background` at the lowest priority, which on Linux is a thread's own and passes to its children.
+fn beside<T: Send>(
+    shell: &Shell,
+    foreground: impl FnOnce() -> Result<()>,
+    background: impl FnOnce(&Shell) -> Result<T> + Send,
+) -> Result<T> {
+    let shell = shell.clone();
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(move || {
+            rustix::process::setpriority_process(None, 19)?;
+            background(&shell)
+        });
+        foreground()?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn boot(shell: &Shell, machine: Machine, built: &Built, filter: &str) -> Result<bool> {
+    let (architecture, series) = match machine {
+        Machine::X86Old => ("amd64", "6.1"),
+        Machine::X86New => ("amd64", "6.12"),
+        _ => ("arm64", "6.1"),
+    };
+    let packages = debian::unpack(shell, architecture, series)?;
+    let skips: String = machine.skipped().split(' ').map(|module| format!("--skip {module}:: ")).collect();
+    let guest = image::Guest {
+        built,
+        packages: &packages,
+        is_arm64: machine.is_arm64(),
+        cpi: machine.icount_shift().map(|shift| 1 << shift),
+        filter: if filter.is_empty() { &skips } else { filter },
+    };
+    let directory = shell.create_temp_dir()?;
+    passes(machine, machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?))
 }
 
 fn passes(machine: Machine, mut qemu: Command) -> Result<bool> {
