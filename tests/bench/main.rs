@@ -3,6 +3,7 @@
 mod agent;
 mod cost;
 mod gate;
+mod load;
 mod measure;
 mod perf;
 mod pyroscope;
@@ -16,12 +17,15 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("start", cost::start),
     ("slowdown", cost::slowdown),
     ("sample", cost::sample),
+    ("flood", load::flood),
+    ("scaling", load::scaling),
     ("py-spy", stacks::python),
     ("readers", readers::readers),
     ("page", readers::page),
     ("gate", gate::trials),
     ("gate-smallest", gate::smallest),
     ("agent", agent::cost),
+    ("agent-slowdown", load::under_the_agent),
     ("agent-leak", agent::leak),
     ("agent-soak", agent::soak),
 ];

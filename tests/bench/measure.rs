@@ -31,6 +31,13 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     values[values.len() / 2].midpoint(values[(values.len() - 1) / 2])
 }
 
+/// The median, between the order statistics that hold it 95 times in 100.
+pub fn median_with_interval(values: impl IntoIterator<Item = f64>) -> [f64; 3] {
+    let values = sorted(values);
+    let outside = (values.len() as f64 / 2.0 - 0.98 * (values.len() as f64).sqrt()) as usize;
+    [values[outside - 1], median(values.clone()), values[values.len() - outside]]
+}
+
 /// The median of the ratios within each round, with the middle half of them.
 pub fn ratio(of: &[f64], to: &[f64]) -> String {
     let ratios = sorted(of.iter().zip(to).map(|(a, b)| a / b));

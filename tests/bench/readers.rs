@@ -8,7 +8,7 @@ use memprof_tests::Sandbox;
 use crate::measure::{header, interleaved, median, ratio, row};
 
 /// Stacks of 8 to 23 frames, which share their first frames as those of a real program do.
-fn folded(stacks: u64) -> String {
+pub fn folded(stacks: u64) -> String {
     let mut state = stacks;
     let mut random = |below: u64| {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);

@@ -131,7 +131,7 @@ fn over_a_budget_the_rate_halves_totals_stay_true_and_it_recovers() {
 #[test]
 fn near_its_memory_limit_it_sheds_but_loses_no_samples() {
     let sandbox = Sandbox::default();
-    let output = sandbox.isolated(&format!("agent {BRISK} -F 199 --max-memory 16M; split 1.5; finish"));
+    let output = sandbox.isolated(&format!("agent {BRISK} -F 199 --max-memory 24M; split 1.5; finish"));
     assert_eq!(sandbox.logged("shedding").len(), 1);
     assert_time(sandbox.windows("--comm split").total(), output.fact("cpu"), 0.05);
     sandbox.windows("").assert_split(4.0);

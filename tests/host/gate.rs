@@ -29,7 +29,7 @@ fn a_slower_function_is_named_and_a_rename_and_an_inlining_are_not() {
     assert_near(culprit["change"].as_f64().unwrap(), change, 0.1);
     let source = std::fs::read_to_string(culprit["file"].as_str().map(|file| format!("/{file}")).unwrap()).unwrap();
     assert!(source.lines().nth(culprit["line"].as_u64().unwrap() as usize - 1).unwrap().contains("the hot line"));
-    assert!(said.contains("warning: wall time") && metric(&outcome, "page-alloc")["verdict"] == "pass", "{said}");
+    assert!(metric(&outcome, "page-alloc")["verdict"] == "pass", "{said}");
     assert!(sandbox.read("out.md").contains("| parse&#95;row | cpu | +"));
     let junit = sandbox.read("out.xml");
     assert!(roxmltree::Document::parse(&junit).unwrap().descendants().any(|node| node.has_tag_name("failure")));
@@ -66,6 +66,8 @@ fn budgets_and_wall_time_are_gated_on_request() {
     assert_eq!(verdict("--budget peak-memory=3M --against 'job 0.1' -- job 0.1"), "regression");
     assert_eq!(verdict("--against 'sleep 0.01' -- sleep 0.03"), "pass");
     assert_eq!(verdict("--wall --max-time 2s --against 'sleep 0.01' -- sleep 0.03"), "regression");
+    let (outcome, said) = Sandbox::default().gate("", "--threshold 500% --against 'sleep 0.01' -- sleep 0.2");
+    assert!(outcome["verdict"] == "pass" && said.contains("warning: wall time"), "{said}");
 }
 
 #[test]

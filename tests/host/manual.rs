@@ -5,7 +5,8 @@ use memprof_tests::Sandbox;
 const WORLD: &str = r#"
 mkdir -p old new build/debug-files .local/share/bash-completion/completions; export HOME=$PWD MEMPROF_DIR=other
 for program in old/parser new/parser parser; do printf '#!/bin/sh\nexec job 0.1\n' | install /dev/stdin $program; done
-printf '#!/bin/sh\nexec leaky 5 600\n' | install /dev/stdin server; echo 'for (let i = 0; i < 3e8; i++);' > app.js
+cp $W/leaky old/server; printf '#!/bin/sh\nsleep 0.05; exec old/server 0.8 600\n' | install /dev/stdin server
+ echo 'for (let i = 0; i < 3e8; i++);' > app.js
 agent --window 300ms --max-cpu 50%; sleep 0.5; now > middle; ./server; finish
 memprof record -- split 0.5; for name in one yesterday host before after; do cp recording.memprof $name.memprof; done
 sleep 1000 & idle=$!
@@ -32,7 +33,7 @@ const STAND_INS: [(&str, &str); 12] = [
     ("localhost:4040", "$(cat pyroscope)"),
     ("localhost:4318", "$(cat otlp)"),
     // An operator would not be so quick.
-    ("server &", "server & sleep 0.1"),
+    ("server &", "server & sleep 0.2"),
 ];
 
 fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {

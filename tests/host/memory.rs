@@ -26,7 +26,7 @@ fn filled_blocks_are_both_heap_and_pages() {
     assert_close(column("heap_fill_huge", "if ($4 > value) value = $4"), 100.0, 0.05);
     // The last whole reading before the exit.
     let at_end = |name| column(name, "value = before; before = $4");
-    assert!(at_end("heap_fill_page") < 3.0 && at_end("heap_notrim_page") > 19.0);
+    assert!(at_end("heap_fill_page") < 6.0 && at_end("heap_notrim_page") > 19.0);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use super::top::Top;
 use crate::model::{Recording, Root, Run, Snapshot};
 use crate::procfs::System;
 use crate::store::{self, windows::Entry};
-use crate::sys::clock;
+use crate::sys::{bpf, clock};
 
 /// Windows and snapshots that may wait for a disk that does not answer.
 const MAX_WAITING: usize = 8;
@@ -120,7 +120,9 @@ impl Desk {
             (clock::monotonic_ns(), self.system.state(), self.top.look(&self.system));
         files.insert("processes".to_owned(), table);
         self.snapshots.push(Snapshot { time_ns, files });
-        let memory_bytes = own_bytes + self.table_bytes;
+        // The rings are among the tables already.
+        let mapped: usize = bpf::mapped_rings().iter().flatten().map(|&(_, length)| length).sum();
+        let memory_bytes = own_bytes.saturating_sub(mapped as u64) + self.table_bytes;
         let (is_short, mut status) = (self.budget.is_short_of_memory(memory_bytes), self.shared.status());
         status.memory_bytes = memory_bytes;
         if !std::mem::replace(&mut status.is_short_of_memory, is_short) && is_short {

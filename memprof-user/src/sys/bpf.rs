@@ -36,15 +36,21 @@ pub fn link_to_perf_event(program: BorrowedFd<'_>, event: RawFd, cookie: u64) ->
     Ok(unsafe { OwnedFd::from_raw_fd(link as RawFd) })
 }
 
+/// The start and the length of each mapping of a ring. Its data is mapped twice over, and all of that counts as resident.
+pub fn mapped_rings() -> io::Result<Vec<(usize, usize)>> {
+    let range = |line: &str| {
+        let mut addresses = line.split(['-', ' ']).map(|address| usize::from_str_radix(address, 16).ok());
+        addresses.next()?.zip(addresses.next()?).map(|(start, end)| (start, end - start))
+    };
+    let maps = std::fs::read_to_string("/proc/self/maps")?;
+    Ok(maps.lines().filter(|line| line.ends_with(" anon_inode:bpf-map")).filter_map(range).collect())
+}
+
 /// Leaves the mapped rings out of every child, which would count them in its peak resident size.
 pub fn keep_rings_from_children() -> io::Result<()> {
-    for line in std::fs::read_to_string("/proc/self/maps")?.lines().filter(|line| line.ends_with(" anon_inode:bpf-map"))
-    {
-        let mut addresses = line.split(['-', ' ']).map(|address| usize::from_str_radix(address, 16));
-        if let (Some(Ok(start)), Some(Ok(end))) = (addresses.next(), addresses.next()) {
-            // SAFETY: the advice changes nothing in this process, and a child touches no ring before its exec.
-            unsafe { rustix::mm::madvise(start as *mut _, end - start, rustix::mm::Advice::LinuxDontFork) }?;
-        }
+    for (start, length) in mapped_rings()? {
+        // SAFETY: the advice changes nothing in this process, and a child touches no ring before its exec.
+        unsafe { rustix::mm::madvise(start as *mut _, length, rustix::mm::Advice::LinuxDontFork) }?;
     }
     Ok(())
 }
