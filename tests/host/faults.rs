@@ -29,6 +29,7 @@ fn a_closed_pipe_ends_a_reader_quietly_and_costs_no_recording() {
         let output = sandbox.try_run(&format!("{closed}; memprof {reader} recording.memprof >&4"));
         assert!(matches!(output.code, 0 | 141) && output.stderr.is_empty(), "{reader}: {output:?}");
     }
+    sandbox.run("echo first > log; memprof flamegraph recording.memprof -o /dev/stdout >> log; grep -q '^first' log; grep -q '<svg' log");
     sandbox.refuses("memprof top recording.memprof > /dev/full", &["No space left"]);
 }
 

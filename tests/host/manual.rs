@@ -3,10 +3,10 @@
 use memprof_tests::Sandbox;
 
 const WORLD: &str = r#"
-mkdir -p old new build/debug-files .local/share/bash-completion/completions; export HOME=$PWD MEMPROF_DIR=other
+mkdir -p old new build/debug-files .local/share/bash-completion/completions; export HOME=$PWD
 for program in old/parser new/parser parser; do printf '#!/bin/sh\nexec job 0.1\n' | install /dev/stdin $program; done
-cp $W/leaky old/server; printf '#!/bin/sh\nsleep 0.05; exec old/server 0.8 600\n' | install /dev/stdin server
- echo 'for (let i = 0; i < 3e8; i++);' > app.js
+cp $W/leaky old/server; printf '#!/bin/sh\nsleep 0.05; awk -f leak.awk; exec old/server 0.8 600\n' | install /dev/stdin server
+echo "BEGIN { for (i = 0; i < 200000; i++) kept[i] = i }" > leak.awk;  echo 'for (let i = 0; i < 3e8; i++);' > app.js
 agent --window 300ms --max-cpu 50%; sleep 0.5; now > middle; ./server; finish
 memprof record -- split 0.5; for name in one yesterday host before after; do cp recording.memprof $name.memprof; done
 sleep 1000 & idle=$!
@@ -20,11 +20,12 @@ sudo() {
 man() { grep -q '^.TH'; }
 set -x
 "#;
-const STAND_INS: [(&str, &str); 12] = [
+const STAND_INS: [(&str, &str); 13] = [
     ("-d 30s", "-d 300ms"),
     ("-d 1m", "-d 300ms"),
     ("30s", "200ms"),
     ("4242", "$idle"),
+    ("--dir /var/lib/memprof", "--dir other"),
     ("/var/lib/memprof", "d"),
     ("/usr/local/lib", "$PWD"),
     ("03:10", "$(date -d -9min +%H:%M)"),
@@ -54,7 +55,7 @@ fn its_commands_and_settings_work() {
     assert!(commands.len() > 40, "{commands:?}");
     let script = STAND_INS.iter().fold(commands.join("\n"), |script, (imagined, real)| script.replace(imagined, real));
     let [agent, gate] = blocks(&manual, "toml")[..] else { panic!("there are other settings files now") };
-    sandbox.write("agent.toml", agent.replace(":9464", ":0"));
+    sandbox.write("agent.toml", agent.replace(":9464", ":0").replace("/var/lib/memprof", "d"));
     sandbox.write("memprof.toml", gate);
     sandbox.isolated(&format!("{WORLD}{script}\nsudo memprof agent --config agent.toml; sudo memprof gate"));
 }

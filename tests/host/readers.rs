@@ -41,6 +41,10 @@ fn filters_work_on_every_reader_and_sources_merge() {
     assert_eq!((start.value("late"), end.value("early")), (0.0, 0.0));
     assert_eq!(sandbox.folded("--until 1s").total() + sandbox.folded("--since 1s").total(), all.total());
     assert_eq!(sandbox.folded("--focus '^(half|fifth)$' --ignore fifth").total(), all.value("half"));
+    assert!(
+        !format!("{:?}", sandbox.folded(r"--ignore '\[kernel\]'")).contains("_[k]")
+            && format!("{all:?}").contains("_[k]")
+    );
     assert_eq!(sandbox.folded("--cgroup /").total(), all.total());
     for nothing in ["--cgroup /no/such", "--container f00", "--focus no-such"] {
         sandbox.refuses(&format!("memprof top recording.memprof {nothing}"), &["no samples pass"]);

@@ -8,8 +8,8 @@ const CONTAINER: &str = "0123456789abcdef0123456789abcdef0123456789abcdef0123456
 fn a_cgroup_is_followed_with_those_below_it_and_whoever_joins() {
     let sandbox = sandbox();
     let _outside = sandbox.start("cp $W/split outside; exec ./outside 600");
-    let early =
-        sandbox.start_ready("mkdir /sys/fs/cgroup/app; echo 0 > /sys/fs/cgroup/app/cgroup.procs; exec split 0.5 wait");
+    let early = sandbox
+        .start_ready("mkdir -p /sys/fs/cgroup/app; echo 0 > /sys/fs/cgroup/app/cgroup.procs; exec split 0.5 wait");
     let memprof = sandbox.start_sampling("exec memprof record -F 499 -G /app");
     early.go().succeeded();
     // This cgroup is gone again by the time that its last samples are read.
@@ -33,7 +33,7 @@ fn a_cgroup_is_followed_with_those_below_it_and_whoever_joins() {
 fn time_held_back_by_a_cpu_limit_shows_as_throttled() {
     let sandbox = sandbox();
     let workload = sandbox.start_ready(
-        "cd /sys/fs/cgroup; echo +cpu > cgroup.subtree_control; mkdir limited; echo '25000 100000' > limited/cpu.max
+        "cd /sys/fs/cgroup; echo +cpu > cgroup.subtree_control; mkdir -p limited; echo '25000 100000' > limited/cpu.max
          echo 0 > limited/cgroup.procs; exec taskset 1 split 0.5 wait",
     );
     sandbox.attach(workload, "");

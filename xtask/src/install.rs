@@ -21,9 +21,14 @@ pub fn from_archive(shell: &Shell, target: Option<&str>) -> Result<PathBuf> {
     let (archive, root) = (dist::archive(shell, target)?, empty_directory(shell, target.unwrap_or("archive"))?);
     cmd!(shell, "tar -xzf {archive} -C {root} --strip-components=1").quiet().run()?;
     let _inside = shell.push_dir(&root);
-    cmd!(shell, "grep -q ExecStart memprof.service").quiet().run()?;
-    cmd!(shell, "grep -q blazesym THIRD-PARTY-LICENSES").quiet().run()?;
-    cmd!(shell, "grep -q flamegraph memprof.1 completions/memprof").quiet().run()?;
+    for (file, word) in [
+        ("memprof.service", "ExecStart"),
+        ("THIRD-PARTY-LICENSES", "blazesym"),
+        ("memprof.1", "flamegraph"),
+        ("completions/memprof", "flamegraph"),
+    ] {
+        cmd!(shell, "grep -q {word} {file}").quiet().run()?;
+    }
     Ok(root.join("memprof"))
 }
 

@@ -45,7 +45,8 @@ pub const RUN_SUITE: &str = r#"log=$(mktemp); trap 'rm $log' EXIT
 "$@" --test-threads=1 --color never | tee $log
 grep -q '^test result: ok' $log && exit
 again=$(sed -n 's/^test \(.*\) \.\.\. FAILED$/\1/p' $log)
-grep -q '^test result: FAILED.* [1-3] failed' $log && [ -n "$again" ] || exit 1
+count=$(echo $again | wc -w)
+[ $count -le 3 ] && grep -q "^test result: FAILED.* $count failed" $log || exit 1
 echo Trying once more: $again
 "$1" --test-threads=1 --color never --exact $again
 "#;
@@ -176,6 +177,11 @@ mod tests {
         };
         let failed = |count: u32| format!("test a ... FAILED\ntest result: FAILED. 9 passed; {count} failed;");
         assert!(passes("test result: ok.", 1) && passes(&failed(1), 0));
-        assert!(!passes(&failed(1), 101) && !passes(&failed(13), 0) && !passes("test a ... FAILED\n", 0));
+        assert!(
+            !passes(&failed(1), 101)
+                && !passes(&failed(2), 0)
+                && !passes(&failed(11), 0)
+                && !passes("test a ... FAILED\n", 0)
+        );
     }
 }

@@ -24,7 +24,7 @@ use status::Shared;
 use tokio::time::{Instant, sleep_until};
 use writer::Writer;
 
-use crate::capture::{Capture, Finished, Options, Signals, Window, Woken};
+use crate::capture::{Capture, Finished, NAMES_POLL, Options, Signals, Window, Woken};
 use crate::model::Unit;
 use crate::procfs::System;
 use crate::push::Client;
@@ -32,8 +32,7 @@ use crate::render::text::amount;
 
 /// A window with more sums than this is closed early, since they all take memory.
 const MAX_ROWS: usize = 60_000;
-/// How often to look whether a closed window has its names, and how long it waits for them.
-const NAMES_POLL: Duration = Duration::from_millis(100);
+/// How long a closed window waits for its names.
 const NAMES_PATIENCE: Duration = Duration::from_secs(10);
 /// For the last window to be pushed.
 const LAST_PUSH: Duration = Duration::from_secs(3);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use regex_lite::Regex;
 
-use crate::model::{Recording, Sample, TICK_NS, Task};
+use crate::model::{Function, Kind, Recording, Sample, TICK_NS, Task};
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
@@ -37,7 +37,14 @@ impl Filter {
 
     /// By stack, whether any of its frames matches.
     fn matches(pattern: &Regex, recording: &Recording) -> Vec<bool> {
-        let functions: Vec<_> = recording.functions.iter().map(|function| pattern.is_match(&function.name)).collect();
+        // Tables show the kernel's functions with a mark, which only a pattern that spells it out is after.
+        let is_match = |function: &Function| {
+            pattern.is_match(&function.name)
+                || function.kind == Kind::Kernel
+                    && pattern.as_str().contains(r"\[kernel")
+                    && pattern.is_match(&format!("{} [kernel]", function.name))
+        };
+        let functions: Vec<_> = recording.functions.iter().map(is_match).collect();
         let matches = |stack: u32| {
             recording.stacks[stack as usize].markers().any(|marker| pattern.is_match(marker))
                 || recording.frames(stack).any(|(frame, _)| functions[frame.function as usize])

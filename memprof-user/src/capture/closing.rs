@@ -99,8 +99,9 @@ impl Capture {
         collector.name_tickets();
         let mut recording = window.into_recording(&mut Ledger::default());
         recording.run.cost = None;
+        recording.notes.extend_from_slice(&collector.ledger.standing_notes);
         recording.notes.push(
-            "this was saved on the way by a recorder that did not finish: it has no exact totals and no timelines"
+            "this was saved on the way by a recorder that did not finish: it has no exact totals, timelines or count of all losses"
                 .to_owned(),
         );
         recording

@@ -63,6 +63,8 @@ use crate::sys::{clock, launch};
 const MAX_OPEN_FILES: u64 = 2048;
 /// Beside those of the perf events: maps, programs, pipes, and the fewest files of targets.
 const OWN_DESCRIPTORS: usize = 80;
+/// How often to look whether a closed window has its names.
+pub const NAMES_POLL: Duration = Duration::from_millis(100);
 /// A record can be this late in its ring, behind one that another CPU is still writing.
 const IN_FLIGHT_NS: u64 = 20_000_000;
 const KERNEL_NAMES_LAST_TIDIES: u64 = 10;

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
+use super::event;
 use super::moment::Moment;
 use super::print;
-use super::source::{SourceArgs, SplitArgs, event};
+use super::source::{SourceArgs, SplitArgs};
 use crate::analysis::tree::Tree;
 use crate::model::Recording;
 use crate::render::trace::Trace;
@@ -59,11 +60,12 @@ pub fn run(args: &Args) -> Result<()> {
     let is_named_gz = output.and_then(Path::extension).is_some_and(|extension| extension == "gz");
     match args.format {
         Format::Folded => {
-            let tree = Tree::build(&[(&recording, event(&recording, args.event.as_deref())?)], args.split.threads);
+            let tree =
+                Tree::build(&[(&recording, event::choose(&recording, args.event.as_deref())?)], args.split.threads);
             deliver(output, is_named_gz, |out| folded::write(&tree, out))
         }
         Format::Pprof => {
-            let first = event(&recording, args.event.as_deref())?;
+            let first = event::choose(&recording, args.event.as_deref())?;
             let others = (0..recording.events.len() as u32).filter(|&other| other != first && args.event.is_none());
             let events: Vec<_> = [first].into_iter().chain(others).collect();
             deliver(output, true, |out| out.write_all(&pprof::encode(&recording, &events)))

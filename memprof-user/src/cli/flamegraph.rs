@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
+use super::event;
 use super::print;
-use super::source::{BaseArgs, SourceArgs, SplitArgs, event};
+use super::source::{BaseArgs, SourceArgs, SplitArgs};
 use crate::analysis::ratio::Ratio;
 use crate::analysis::totals::cpi_events;
 use crate::render::{change, flame, ratio};
@@ -40,14 +41,14 @@ pub fn run(args: &Args) -> Result<()> {
     args.source.check_output(Some(&args.base), args.output.as_deref())?;
     let (recording, base) = args.source.load_with(&args.base)?;
     let pair = match &args.ratio {
-        Some((a, b)) => Some((event(&recording, Some(a))?, event(&recording, Some(b))?)),
+        Some((a, b)) => Some((event::choose(&recording, Some(a))?, event::choose(&recording, Some(b))?)),
         None if args.cpi => Some(cpi_events(&recording).context(
             "CPI needs samples of cycles and instructions, and this recording has none. \
              Record on a machine with hardware counters; `memprof doctor` says whether one has them",
         )?),
         None => None,
     };
-    let event = || event(&recording, args.event.as_deref());
+    let event = || event::choose(&recording, args.event.as_deref());
     let svg = match (pair, base) {
         (Some(_), Some(_)) => {
             bail!("a graph shows a ratio or a change, not both. Leave --base out, or name one event with -e")

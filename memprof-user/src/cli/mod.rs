@@ -5,6 +5,7 @@ mod benchmarks;
 mod bundle;
 mod capture_args;
 mod doctor;
+mod event;
 mod experiment;
 mod export;
 mod flamegraph;

@@ -9,14 +9,13 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep_until};
 
-use crate::capture::{Capture, Signals, Window, Woken};
+use crate::capture::{Capture, NAMES_POLL, Signals, Window, Woken};
 use crate::model::Recording;
 use crate::store::{self, windows::Entry};
 use crate::sys::clock;
-use crate::sys::output::{Directory, PRIVATE};
+use crate::sys::output::{Directory, PRIVATE, is_descriptor};
 
 const PERIOD: Duration = Duration::from_secs(5);
-const NAMES_POLL: Duration = Duration::from_millis(100);
 
 pub struct Partial {
     path: PathBuf,
@@ -29,7 +28,7 @@ pub struct Partial {
 impl Partial {
     /// `None` if the recording goes to a pipe or a device. The name is new each time, so no earlier one is lost.
     pub fn beside(file: &Path, capture: &mut Capture) -> Option<Self> {
-        file.metadata().ok().is_none_or(|file| file.is_file()).then_some(())?;
+        (!is_descriptor(file) && file.metadata().ok().is_none_or(|file| file.is_file())).then_some(())?;
         capture.keep_checkpoints();
         let path = file.with_added_extension(format!("partial-{}", clock::unix_ns() / 1_000_000));
         Some(Self { path, due: Instant::now() + PERIOD, closed: None, writer: None })
@@ -93,10 +92,15 @@ impl Partial {
         let Some((windows, thread)) = this.and_then(|this| this.writer) else { return saved };
         drop(windows);
         let Some(directory) = thread.join().ok().flatten() else { return saved };
+        let entries = store::windows::list(&directory.entry(".")).unwrap_or_default();
         let saved = saved.map_err(|error| {
-            anyhow::anyhow!("{error:#}. What was saved on the way is in {}", directory.path().display())
+            if entries.is_empty() {
+                error
+            } else {
+                anyhow::anyhow!("{error:#}. What was saved on the way is in {}", directory.path().display())
+            }
         })?;
-        for entry in store::windows::list(&directory.entry(".")).unwrap_or_default() {
+        for entry in entries {
             let _ = std::fs::remove_file(directory.entry(entry.name()));
         }
         Ok(saved)

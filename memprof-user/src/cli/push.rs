@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+use super::event;
 use super::print::say;
-use super::source::{SourceArgs, event};
+use super::source::SourceArgs;
 use crate::push::{Access, Answer, Client, Protocol, Secret, pause};
 use crate::render::text::utc;
 use crate::sys::clock;
@@ -111,7 +112,7 @@ pub fn run(args: &Args) -> Result<()> {
     let clients = args.servers.clients()?;
     ensure!(!clients.is_empty(), "nowhere to push to. Add --pyroscope URL or --otlp URL");
     let mut recording = args.source.load()?;
-    event(&recording, None)?;
+    event::choose(&recording, None)?;
     let [start_ns, end_ns] = recording.run.span_ns();
     (recording.run.start_unix_ns, recording.run.duration_ns) = (start_ns, end_ns.saturating_sub(start_ns));
     if args.now || recording.run.start_unix_ns == 0 {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::print::say;
 use super::record::DEFAULT_FILE;
@@ -84,12 +84,8 @@ pub fn write(
     // First, so that a failure to draw loses nothing.
     if !keeps_recording {
         // One that cannot be read here may be a newer memprof's.
-        if is_there && earlier.as_ref() != Some(recording) {
-            std::fs::rename(directory.entry(DEFAULT_FILE), directory.entry(PREVIOUS_FILE)).with_context(|| {
-                format!("cannot keep the recording in {}. Choose another place with -o", directory.path().display())
-            })?;
-        }
-        directory.write(DEFAULT_FILE, PRIVATE, &store::encode(recording)?)?;
+        let moved_to = (is_there && earlier.as_ref() != Some(recording)).then_some(PREVIOUS_FILE);
+        directory.replace(DEFAULT_FILE, moved_to, PRIVATE, &store::encode(recording)?)?;
     }
     let files = report::files(recording, comparisons, by_thread)?;
     for (name, contents) in &files {

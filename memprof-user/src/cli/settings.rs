@@ -50,13 +50,12 @@ impl File {
             let at = error.span().map_or(0, |span| span.start);
             let line = self.text.lines().nth(self.text.bytes().take(at).filter(|&byte| byte == b'\n').count());
             let shown = crate::render::text::clipped(line.unwrap_or_default().trim(), 60);
-            self.error(
-                at,
-                format!(
-                    "{}, in `{shown}`. TOML wants key = \"value\", in plain quotes",
-                    error.message().replace('\n', ", ")
-                ),
-            )
+            let remedy = if shown.contains('\u{a0}') {
+                "It has a non-breaking space; type a plain one"
+            } else {
+                "TOML wants key = \"value\", in plain quotes"
+            };
+            self.error(at, format!("{}, in `{shown}`. {remedy}", error.message().replace('\n', ", ")))
         })
     }
 

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
+use super::event;
 use super::print;
-use super::source::{BaseArgs, SourceArgs, event};
+use super::source::{BaseArgs, SourceArgs};
 use crate::analysis::top::Table;
 use crate::render::{change, top};
 
@@ -29,7 +30,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (recording, base) = args.source.load_with(&args.base)?;
-    let (event, with_inlined) = (event(&recording, args.event.as_deref())?, !args.no_inline);
+    let (event, with_inlined) = (event::choose(&recording, args.event.as_deref())?, !args.no_inline);
     let limit = args.limit.unwrap_or(if args.json { usize::MAX } else { top::ROWS });
     match (base.as_ref().map(|base| base.compare(&recording, event)).transpose()?, args.json) {
         (Some(comparison), true) => print::json(&change::json(&comparison, with_inlined, limit)),

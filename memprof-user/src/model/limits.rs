@@ -15,6 +15,15 @@ pub const MAX_DEPTH: usize = 65_536;
 /// In all stacks together.
 pub const MAX_FRAMES: usize = 1 << 29;
 
+impl super::Recording {
+    /// For the tables that a long recording fills first.
+    pub fn is_within_limits(&self) -> bool {
+        self.samples.len().max(self.history.len()) <= MAX_SAMPLES
+            && self.stacks.len().max(self.locations.len()) <= MAX_STACKS
+            && self.processes.len().max(self.tasks.len()).max(self.system.len()) <= MAX_NAMED
+    }
+}
+
 pub fn at_most<'de, const LIMIT: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
     input: D,
 ) -> Result<Vec<T>, D::Error> {

@@ -47,6 +47,7 @@ pub struct Recording {
     #[serde(with = "columns")]
     pub history: Vec<Sample>,
     /// The whole machine's CPU time.
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub system: Vec<CpuPoint>,
     /// The whole machine's paging.
     #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
@@ -54,8 +55,10 @@ pub struct Recording {
     #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub snapshots: Vec<Snapshot>,
     /// The stretches of time between windows for which there is none.
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub breaks: Vec<[u64; 2]>,
     /// Of merged windows: each moment from which there was another rate, with its frequency and its halvings.
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub rates: Vec<(u64, u64, u32)>,
     #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub marks: Vec<Mark>,
@@ -140,6 +143,7 @@ pub struct Process {
     /// By event, the totals that were counted exactly rather than sampled.
     pub exact: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "is_default")]
+    #[serde(deserialize_with = "at_most::<MAX_NAMED, _, _>")]
     pub timeline: Vec<Point>,
 }
 
@@ -200,6 +204,7 @@ pub struct Location {
     #[serde(skip_serializing_if = "is_default")]
     pub address: Option<u64>,
     /// The function that holds the code, then those inlined into it, outermost first.
+    #[serde(deserialize_with = "at_most::<MAX_DEPTH, _, _>")]
     pub frames: Vec<Frame>,
 }
 
@@ -286,6 +291,7 @@ pub struct Stack {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<Memory>,
     /// Outermost first.
+    #[serde(deserialize_with = "at_most::<MAX_DEPTH, _, _>")]
     pub locations: Vec<u32>,
 }
 
@@ -351,7 +357,6 @@ impl Recording {
     }
 }
 
-// The two most numerous records are stored without their field names.
 /// Such a field is left out of the file.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()

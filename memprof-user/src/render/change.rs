@@ -72,7 +72,7 @@ pub fn text(comparison: &Comparison<'_>, with_inlined: bool, limit: usize) -> St
         ]
         .concat()
     };
-    let head = ["self", "", "total", "", "before", "after", "function (~ is within sampling noise)"]
+    let head = ["self", "", "total", "", "total before", "total after", "function (~ is within sampling noise)"]
         .map(str::to_owned)
         .to_vec();
     let rows: Vec<_> =

@@ -9,7 +9,7 @@ use super::text::{amount, clipped, printable, table};
 use crate::model::gate::{Culprit, Estimate, Judged, Metric, Outcome, Verdict};
 
 const NAME_WIDTH: usize = 100;
-const HEAD: [&str; 7] = ["metric", "before", "after", "change", "95% bounds", "limit", "verdict"];
+const HEAD: [&str; 7] = ["metric", "before", "after", "median change", "95% bounds", "limit", "verdict"];
 
 pub fn word(verdict: Verdict) -> &'static str {
     match verdict {

@@ -6,6 +6,7 @@ mod jit;
 mod jvm;
 mod names;
 mod python;
+mod python_names;
 mod v8;
 
 use std::collections::{BTreeSet, HashMap};
@@ -72,7 +73,7 @@ pub struct Runtimes {
     recognised: HashMap<u32, Option<Found>>,
     /// What the BPF programs have been told, by process.
     told: HashMap<u32, memprof_common::Runtime>,
-    python: python::Functions,
+    python: python_names::Functions,
     jits: Jits,
     notes: BTreeSet<String>,
 }

@@ -24,7 +24,12 @@ const AGAIN: &str = "Copy it again from where it was made, or record again";
 
 pub fn encode(recording: &Recording) -> Result<Vec<u8>> {
     let level = if recording.run.series == 0 { COMPRESSION_LEVEL } else { COMPRESSION_LEVEL_OF_WINDOWS };
-    let body = zstd::bulk::compress(&rmp_serde::to_vec_named(recording)?, level)?;
+    let bytes = rmp_serde::to_vec_named(recording)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES && recording.is_within_limits(),
+        "the recording is larger than any reader takes. Use `memprof agent` for such long ones"
+    );
+    let body = zstd::bulk::compress(&bytes, level)?;
     let mut file = Vec::with_capacity(HEADER_BYTES + body.len());
     file.put_slice(MAGIC);
     file.put_u32_le(VERSION);

@@ -111,6 +111,11 @@ impl Directory {
     }
 
     pub fn write(&self, name: impl AsRef<OsStr>, mode: u32, bytes: &[u8]) -> Result<()> {
+        self.replace(name, None, mode, bytes)
+    }
+
+    /// The file that has the name now is renamed to `moved_to`, but only once the new one is whole.
+    pub fn replace(&self, name: impl AsRef<OsStr>, moved_to: Option<&str>, mode: u32, bytes: &[u8]) -> Result<()> {
         let name = name.as_ref();
         let write = || -> io::Result<()> {
             let mut file = self.temporary_file(mode)?;
@@ -119,6 +124,7 @@ impl Directory {
             if mode == PRIVATE || mode == FOR_GROUP {
                 file.as_file().sync_data()?;
             }
+            moved_to.map(|other| std::fs::rename(self.entry(name), self.entry(other))).transpose()?;
             file.persist(self.entry(name))?;
             if mode == FOR_GROUP {
                 rustix::fs::fsync(&self.fd)?;
@@ -187,6 +193,12 @@ impl Destination {
                             path.to_owned(),
                         ));
                     }
+                    FileType::RegularFile if is_descriptor(path) => {
+                        return Ok(Self::Stream(
+                            OpenOptions::new().append(true).open(own_path(&found))?,
+                            path.to_owned(),
+                        ));
+                    }
                     FileType::RegularFile if path.is_symlink() => own_path(&found).read_link()?,
                     FileType::RegularFile => path.to_owned(),
                     _ => return Err(not_a_file()),
@@ -215,6 +227,11 @@ impl Destination {
             Self::Stream(mut file, path) => file.write_all(bytes).map_err(|error| unwritable(&path, &error)),
         }
     }
+}
+
+/// Whether it names a file that the shell has opened already.
+pub fn is_descriptor(path: &Path) -> bool {
+    ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start))
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {

@@ -20,7 +20,8 @@ pub fn become_in_this_thread(uid: u32, gid: u32) -> std::io::Result<()> {
     Ok(())
 }
 
-/// Runs `work` where no path leads to a file, if this process may set such a place up.
+/// Runs `work` where no absolute path leads to a file, if this process may set such a place up. That spares it the
+/// reading of files that it does not need; it is no sandbox.
 pub fn without_files<T: Send>(work: fn() -> T) -> T {
     let confined = move || {
         // SAFETY: only the root and the working directory are unshared, and only for this thread, which then ends.

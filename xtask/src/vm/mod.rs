@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 use crate::build::{self, Built};
 use crate::{install, tools};
@@ -125,7 +125,7 @@ pub fn run<T: Send>(shell: &Shell, args: &Args, chore: impl FnOnce(&Shell) -> Re
     Ok(done)
 }
 
-/// Does `background` at the lowest priority, which on Linux is a thread's own and passes to its children.
+/// Does `background` only while a CPU is idle. That policy is a thread's own, and passes to its children.
 fn beside<T: Send>(
     shell: &Shell,
     foreground: impl FnOnce() -> Result<()>,
@@ -134,7 +134,8 @@ fn beside<T: Send>(
     let shell = shell.clone();
     std::thread::scope(|scope| {
         let thread = scope.spawn(move || {
-            rustix::process::setpriority_process(None, 19)?;
+            let thread = rustix::thread::gettid().as_raw_nonzero().to_string();
+            cmd!(shell, "chrt --idle --pid 0 {thread}").quiet().run()?;
             background(&shell)
         });
         foreground()?;
