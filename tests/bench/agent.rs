@@ -95,6 +95,10 @@ fn history(sandbox: &Sandbox) {
     let (first_ns, count) = (windows[0].run.start_unix_ns - 7 * 1440 * MINUTE_NS, windows.len());
     for number in 0..7 * 1440 {
         let window = &mut windows[number as usize % count];
+        // Those that come and go are others each time.
+        for process in window.processes.iter_mut().filter(|process| process.pid != 0 && process.timeline.is_empty()) {
+            process.start_ns = number * MINUTE_NS + 1;
+        }
         let run = &mut window.run;
         (run.start_unix_ns, run.start_monotonic_ns, run.duration_ns) =
             (first_ns + number * MINUTE_NS, number * MINUTE_NS, MINUTE_NS);

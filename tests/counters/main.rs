@@ -29,8 +29,9 @@ fn the_cpi_graph_shows_the_true_cpi() {
 #[test]
 fn the_gate_catches_one_percent_more_instructions() {
     let sandbox = Sandbox::default();
-    let gate = |work| sandbox.gate("", &format!("--threshold 0.5% --against 'job 0.01' -- job 0.01 {work}"));
-    let ((same, _), (more, said)) = (gate(0.0), gate(0.0112));
+    let gate =
+        |work| sandbox.gate("", &format!("--threshold 0.5% --max-time 12s --against 'job 0.01' -- job 0.01 {work}"));
+    let ((same, _), (more, said)) = (gate(0.0), gate(0.0098));
     let instructions =
         more["metrics"].as_array().unwrap().iter().find(|metric| metric["name"] == "instructions").unwrap();
     println!("{said}");

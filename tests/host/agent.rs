@@ -41,6 +41,21 @@ fn windows_meet_exactly_and_any_stretch_can_be_read_while_the_agent_writes() {
 }
 
 #[test]
+fn over_many_windows_brief_processes_go_by_name_and_the_total_stays() {
+    let sandbox = Sandbox::default();
+    sandbox
+        .isolated("agent --window 100ms --max-cpu 50% -F 499; lifecycle repeat 30 lifecycle brief; windows 3; finish");
+    let processes = || sandbox.json("memprof info d --json")["processes"].as_array().unwrap().clone();
+    let (apart, total) = (processes(), sandbox.windows("--comm lifecycle").total());
+    sandbox.run(
+        "last=$(ls d/*ms.memprof | tail -1); for n in $(seq 1000 1120); do cp $last d/000000${n}_${last#*_}; done",
+    );
+    assert!(processes().len() + 15 < apart.len() && sandbox.windows("--comm lifecycle").total() == total);
+    let one = apart.iter().filter(|process| process["name"] == "lifecycle" && process["pid"] != 0).nth(5).unwrap();
+    assert!(sandbox.windows(&format!("--pid {}", one["pid"])).total() > 0.0);
+}
+
+#[test]
 fn a_leak_beside_churn_ranks_first_in_growth_and_a_restart_is_a_break() {
     let sandbox = Sandbox::default();
     sandbox.isolated(&format!(

@@ -4,7 +4,7 @@ use memprof_tests::Sandbox;
 
 const WORLD: &str = r#"
 mkdir -p old new build/debug-files .local/share/bash-completion/completions; export HOME=$PWD
-for program in old/parser new/parser parser; do printf '#!/bin/sh\nexec job 0.1\n' | install /dev/stdin $program; done
+for program in old/parser new/parser parser; do printf '#!/bin/sh\nexec job 0.6\n' | install /dev/stdin $program; done
 cp $W/leaky old/server; printf '#!/bin/sh\nsleep 0.05; awk -f leak.awk; exec old/server 0.8 600\n' | install /dev/stdin server
 echo "BEGIN { for (i = 0; i < 200000; i++) kept[i] = i }" > leak.awk;  echo 'for (let i = 0; i < 3e8; i++);' > app.js
 agent --window 300ms --max-cpu 50%; sleep 0.5; now > middle; ./server; finish

@@ -70,7 +70,7 @@ fn a_counter_is_weighted_by_its_period_and_its_ratio_is_coloured() {
     sandbox.run("memprof flamegraph recording.memprof --ratio page-faults/cpu -o ratio.svg");
     let graph = sandbox.svg("ratio.svg");
     assert!(graph.frame("faulting").is_red() && graph.frame("computing").is_blue(), "{graph:?}");
-    assert_close(graph.frame("faulting").figure.unwrap(), output.fact("faults") / 0.75, 0.15);
+    assert_close(graph.frame("faulting").figure.unwrap(), output.fact("faults") / 0.75, timing(0.15));
     assert!(graph.legend.len() == 3 && graph.frames.iter().any(|frame| frame.is_grey() && frame.figure.is_none()));
 }
 

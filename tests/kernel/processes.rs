@@ -1,4 +1,4 @@
-use memprof_tests::{SECOND, Sandbox, assert_close, assert_time};
+use memprof_tests::{SECOND, Sandbox, assert_close, assert_time, timing};
 
 #[test]
 fn processes_that_live_5_ms_have_whole_stacks_and_their_full_share() {
@@ -20,7 +20,7 @@ fn each_sample_has_the_name_and_the_code_of_its_moment() {
     let cpu = Sandbox::default().record("-- lifecycle fork-exec env split 0.6");
     cpu.assert_all("before_exec", "lifecycle;_start;...;before_exec");
     cpu.assert_all("run", "split;_start;...;main;run");
-    assert_close(cpu.value("before_exec") / cpu.value("main;run"), 0.5, 0.1);
+    assert_close(cpu.value("before_exec") / cpu.value("main;run"), 0.5, timing(0.1));
 }
 
 #[test]

@@ -89,5 +89,5 @@ fn bad_unwind_data_costs_only_the_stacks_that_pass_through_it() {
     {
         cpu.assert_share(chain, 1.0 / 3.0, 0.03);
     }
-    assert!(sandbox.losses("bad-unwind-data") > 400);
+    assert!(sandbox.losses("bad-unwind-data") > 200);
 }

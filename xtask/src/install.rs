@@ -40,7 +40,10 @@ pub fn with_cargo(shell: &Shell) -> Result<PathBuf> {
     cmd!(shell, "git init -q -b main {repository}").quiet().run()?;
     git().args(["add", "--all"]).run()?;
     git().args(["commit", "-q", "--no-gpg-sign", "-m", "The working tree"]).run()?;
-    let built = target_directory();
+    // Cargo takes a checkout of its own never to change, and would not compile what this workspace has compiled.
+    let (own, built) = (target_directory().join("release"), empty_directory(shell, "target")?);
+    cmd!(shell, "cp -a --link {own} {built}").quiet().run()?;
+    cmd!(shell, "cargo clean --quiet --release -p memprof -p memprof-common --target-dir {built}").run()?;
     cmd!(shell, "cargo install --locked --git file://{repository} --root {root} --target-dir {built} memprof").run()?;
     Ok(root.join("bin/memprof"))
 }

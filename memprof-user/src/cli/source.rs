@@ -165,7 +165,7 @@ impl SourceArgs {
             ])
             .apply(window);
         };
-        let reading = Reading { stretch_ns: wanted, steps, narrow: &narrow };
+        let reading = Reading { stretch_ns: wanted, steps, narrow: &narrow, needs_pids: !self.filter.pids.is_empty() };
         let read = |(source, agent): (&PathBuf, &Option<Windows>)| match agent {
             Some(windows) => windows.read(&reading, |problem| say(&format!("memprof: {problem}\n"))).transpose(),
             None => Some(store::read(&file_of(source))),

@@ -102,10 +102,12 @@ impl System {
         let root = self.path(directory);
         let is_wanted = |entry: &walkdir::DirEntry| {
             let name = entry.file_name().to_string_lossy();
-            // A host can have thousands of network interfaces. Looking into binfmt_misc mounts it.
+            // A host can have thousands of network interfaces. Looking into binfmt_misc mounts it, and the
+            // kernel logs a warning when one of the other two is read.
             let is_interface =
                 entry.path().parent().is_some_and(|parent| parent.ends_with("conf") || parent.ends_with("neigh"));
-            (!is_interface || name == "all" || name == "default") && name != "binfmt_misc" && !sounds_secret(&name)
+            let has_effect = ["binfmt_misc", "base_reachable_time", "retrans_time"].contains(&name.as_ref());
+            (!is_interface || name == "all" || name == "default") && !has_effect && !sounds_secret(&name)
         };
         let line = |entry: walkdir::DirEntry| {
             entry.path().metadata().ok().filter(|file| file.is_file() && file.permissions().mode() & 0o004 != 0)?;

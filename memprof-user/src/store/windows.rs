@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use jiff::fmt::strtime;
 
-use crate::model::{Merger, Recording, Run};
+use crate::model::{Merger, Process, Recording, Run};
 
 /// The agent holds a lock on it, and it marks the directory as an agent's.
 pub const LOCK: &str = "agent.lock";
@@ -76,6 +76,8 @@ pub struct Reading<'a> {
     pub steps: usize,
     /// It gets each window before any of that.
     pub narrow: &'a (dyn Fn(&mut Recording) + Sync),
+    /// Whether brief processes stay apart, even past `steps`.
+    pub needs_pids: bool,
 }
 
 pub struct Windows {
@@ -109,7 +111,7 @@ impl Windows {
 
     /// Merges the windows that overlap a stretch of the wall clock, if any do. Those that are damaged go to `damaged`.
     pub fn read(&self, reading: &Reading<'_>, mut damaged: impl FnMut(&str)) -> Result<Option<Recording>> {
-        let &Reading { stretch_ns: [since_ns, until_ns], steps, narrow } = reading;
+        let &Reading { stretch_ns: [since_ns, until_ns], steps, narrow, needs_pids } = reading;
         // The names are rounded to milliseconds.
         let overlaps = |entry: &&Entry| {
             entry.span_ns().is_some_and(|[start, end]| start + MS < until_ns && end > since_ns.saturating_add(MS))
@@ -126,6 +128,12 @@ impl Windows {
             .min()
             .filter(|&span| Some(span) < first.span_ns())
             .inspect(|[start_ns, _]| merger.start_at(*start_ns));
+        let narrow = &|window: &mut Recording| {
+            narrow(window);
+            if grain_ns != 0 && !needs_pids {
+                pool_brief_processes(window);
+            }
+        };
         self.read_each(&wanted, narrow, |index, window| {
             match window {
                 // The two at the ends may be cut, and so keep their times.
@@ -193,6 +201,20 @@ impl Windows {
                 .try_for_each(|index| take(index, queues[index % readers].recv().map_err(|error| error.to_string())?))
         })
     }
+}
+
+/// A day has hundreds of thousands of processes that came and went within one window. They go by their names.
+fn pool_brief_processes(window: &mut Recording) {
+    let is_brief = |process: &Process| process.timeline.is_empty() && process.start_ns > window.run.start_monotonic_ns;
+    let processes: Vec<_> = window.processes.iter().map(is_brief).collect();
+    let tasks: Vec<_> =
+        window.tasks.iter().map(|task| task.process.is_some_and(|process| processes[process as usize])).collect();
+    for (process, _) in window.processes.iter_mut().zip(&processes).filter(|&(_, &is_brief)| is_brief) {
+        (process.pid, process.start_ns) = (0, 0);
+    }
+    window.tasks.iter_mut().zip(&tasks).filter(|&(_, &is_brief)| is_brief).for_each(|(task, _)| task.tid = 0);
+    // They hold nothing at either end of the window.
+    window.history.retain(|held| !tasks[held.task as usize]);
 }
 
 #[cfg(test)]
