@@ -8,7 +8,7 @@ use memprof_tests::{MIB, Sandbox};
 use crate::measure::{header, median, row};
 use crate::stacks::SQLITE;
 
-const WINDOWS: usize = 3;
+const WINDOWS: usize = 2;
 /// In nanoseconds: `own PID` for a process and its children, and `bpf PID` for its programs.
 pub const METERS: &str = r#"
 own() { for pid in $1 $(pgrep -P $1); do cat /proc/$pid/task/*/schedstat; done | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
@@ -16,24 +16,41 @@ bpf() { cat /proc/$1/fdinfo/* 2> /dev/null | awk '/^prog_id/ { id = $2 } /^run_t
 "#;
 
 /// Two busy programs, 40 that each work a little in five processes, and eight of Debian's that come and go.
-fn busy_host() -> String {
+fn busy_host(busy: &str) -> String {
     format!(
         "gcc $CFLAGS -c $SOURCES/job.c; for i in $(seq 40); do gcc job.o -Wl,--build-id=0x$(printf %08d $i) -o p${{i}}x; done
          for i in $(seq 40); do for copy in 1 2 3 4 5; do ./p${{i}}x 0.002 0 0 serve & done; done
-         /usr/bin/python3 $SOURCES/records.py 100000 > /dev/null &
-         (while :; do {SQLITE} > /dev/null; done) &
+         {busy}
          (while :; do for command in 'ls /usr' date 'sort /etc/passwd' id 'grep x /etc/group' uname 'sed 1d /etc/group'; do $command; sleep 0.2; done; done > /dev/null) &"
     )
 }
 
-/// The three agents watch the same minutes.
+/// The busy programs take and free pages all the time.
 pub fn cost() {
-    let (sandbox, other) = (Sandbox::default(), Sandbox::default());
+    let sandbox = Sandbox::default();
+    watch(
+        &sandbox,
+        &format!(
+            "/usr/bin/python3 $SOURCES/records.py 100000 > /dev/null & (while :; do {SQLITE} > /dev/null; done) &"
+        ),
+    );
+    history(&sandbox);
+}
+
+/// The busy programs work in memory that they have.
+pub fn steady() {
+    watch(&Sandbox::default(), "for _ in 1 2; do xz -3 < /dev/urandom > /dev/null & done");
+}
+
+/// The agents watch the same minutes.
+fn watch(sandbox: &Sandbox, busy: &str) {
+    let other = Sandbox::default();
     let _sinks = [sandbox.sink("pyroscope"), other.sink("otlp")];
     let pushes = [
         "",
         &format!("--pyroscope http://{}", sandbox.read("address")),
         &format!("--otlp http://{}", other.read("address")),
+        "-e cpu",
     ];
     let starts: String = (0..)
         .zip(pushes)
@@ -45,7 +62,7 @@ pub fn cost() {
          sleep 65; each own 0; sleep {}; each own 1; echo processes $(ls -d /proc/[0-9]* | wc -l)
          was=$(sysctl -n kernel.bpf_stats_enabled); trap \"sysctl -qw kernel.bpf_stats_enabled=$was\" EXIT
          sysctl -qw kernel.bpf_stats_enabled=1; each bpf 0; sleep 10; each bpf 1",
-        busy_host(),
+        busy_host(busy),
         60 * WINDOWS
     ));
     let cpus = std::thread::available_parallelism().unwrap().get() as f64;
@@ -63,7 +80,7 @@ pub fn cost() {
         "memory with maps",
         "disk a day",
     ]);
-    for (number, name) in ["no push", "`--pyroscope`", "`--otlp`"].into_iter().enumerate() {
+    for (number, name) in ["no push", "`--pyroscope`", "`--otlp`", "`-e cpu`"].into_iter().enumerate() {
         sandbox.run(&format!("cp log{number} log"));
         let figures = |name: &str| {
             sandbox.logged("window").iter().skip(1).map(|window| window[name].as_f64().unwrap()).collect::<Vec<_>>()
@@ -84,7 +101,8 @@ pub fn cost() {
     let series: std::collections::BTreeSet<_> =
         sandbox.received().iter().map(|profile| format!("{}{}", profile["labels"], profile["type"])).collect();
     println!("\n{} processes; {} series. One window: {window}", output.fact("processes"), series.len());
-    history(&sandbox);
+    let allocated = sandbox.json("memprof info last --json")["events"][1]["total"].as_f64().unwrap();
+    println!("It saw {:.0} MiB of pages allocated.", allocated / MIB);
 }
 
 /// Seven days of the same few windows.

@@ -62,7 +62,8 @@ impl Pipeline {
     }
 
     /// Applies every change up to now. What caused a change was written before it, and so is among them.
-    pub fn catch_up(&mut self) {
+    /// Returns how many there were.
+    pub fn catch_up(&mut self) -> usize {
         let now_ns = clock::monotonic_ns();
         self.cpus.drain_changes(&mut self.changes);
         self.changes.sort_by_key(|&(time_ns, _)| time_ns);
@@ -83,6 +84,7 @@ impl Pipeline {
         }
         self.previous_catch_up_ns = std::mem::replace(&mut self.caught_up_ns, now_ns);
         self.follow_news();
+        due
     }
 
     pub fn follow_news(&mut self) {

@@ -10,13 +10,14 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
 use super::heap::Heap;
+use super::pace::SHORT_REST;
 use super::{Capture, Launched, Target};
 use crate::model::Recording;
 use crate::runtimes::Leftovers;
 use crate::sys::readiness::Watch;
 
-/// A change wakes memprof at once, for the sake of new files. After one that brought none, the next may wait.
-const REST_AFTER_NOTHING_NEW: Duration = Duration::from_millis(2);
+/// So few changes at once are far from filling their buffer.
+const CALM_CHANGES: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
@@ -108,9 +109,10 @@ impl Capture {
                 () = tokio::task::yield_now(), if more => more = self.drain(),
                 () = readable_after(&changes, rest_until) => {
                     let opened = self.pipeline.collector.processes.files.opened();
-                    self.pipeline.catch_up();
+                    let is_calm = self.pipeline.catch_up() < CALM_CHANGES;
                     let is_news = self.pipeline.collector.processes.files.opened() != opened;
-                    rest_until = (!is_news).then(|| Instant::now() + REST_AFTER_NOTHING_NEW);
+                    let rest = if is_calm { self.pace.calm_rest } else { SHORT_REST };
+                    rest_until = (!is_news).then(|| Instant::now() + rest);
                 }
                 () = sleep_until(census_at) => self.due[1] = (census_at + self.take_census()).max(Instant::now()),
                 () = sleep_until(tick_at) => {
