@@ -2,16 +2,16 @@
 # Runs the gate for action.yml. An inconclusive verdict is a warning.
 set -uo pipefail
 
-read -r -d '' -a arguments <<<"$ARGUMENTS"
-[[ -z $AGAINST ]] || arguments+=(--against "$AGAINST")
-[[ -z $COMMAND ]] || arguments+=(-- "$COMMAND")
+read -r -d '' -a words <<<"$ARGUMENTS"
+[[ -z $AGAINST ]] || words+=(--against "$AGAINST")
+[[ -z $COMMAND ]] || words+=(-- "$COMMAND")
 # Culprits need root. The commands still run as this user.
 as_root=()
 if [[ $EUID != 0 ]] && sudo -n true 2>/dev/null; then
     as_root=(sudo --preserve-env env "PATH=$PATH")
 fi
 
-"${as_root[@]}" memprof gate --markdown - "${arguments[@]}" >>"$GITHUB_STEP_SUMMARY"
+"${as_root[@]}" memprof gate --markdown - "${words[@]}" >>"$GITHUB_STEP_SUMMARY"
 case $? in
 0) echo verdict=pass >>"$GITHUB_OUTPUT" ;;
 1)
