@@ -18,6 +18,8 @@ const RING_SLACK_MS: u64 = 60;
 const TYPICAL_SAMPLE_BYTES: u64 = 32 << 10;
 /// What one tracepoint's sampler settles at when it is busy.
 const TRACEPOINT_SAMPLES_PER_SECOND: u64 = 250;
+/// The same in the agent, where each site has a quota.
+const ALWAYS_ON_SAMPLES_PER_SECOND: u64 = 10;
 const MIN_RING_BYTES: u64 = 2 << 20;
 const MAX_RING_BYTES: u64 = 32 << 20;
 
@@ -37,7 +39,11 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         .then(|| system.page_frames().context("cannot read /proc/zoneinfo. Leave page-live and page-peak out of -e"));
     // An interval that was asked for never widens, so expect as many stacks as a CPU can take.
     let is_fine = options.page_interval.or(options.heap_interval).is_some_and(|bytes| bytes < COARSE_INTERVAL);
-    let traced_rate = if is_fine && !options.is_continuous { 20_000 } else { TRACEPOINT_SAMPLES_PER_SECOND };
+    let traced_rate = match () {
+        () if options.is_continuous => ALWAYS_ON_SAMPLES_PER_SECOND,
+        () if is_fine => 20_000,
+        () => TRACEPOINT_SAMPLES_PER_SECOND,
+    };
     let (rings, ring_bytes) =
         rings(system.online_cpus().len(), perf_events * options.frequency_hz + traced * traced_rate);
     let wake_bytes = ring_bytes / 4;
@@ -112,6 +118,7 @@ mod tests {
         assert!(bytes(PAGES + (1 << 20), PAGES) <= 64 << 20);
         assert!(bytes(PAGES * 1000, PAGES) + u64::from(count) * each < (1 << 40) / 1000);
         // The agent leaves its tables three quarters of its default 128 MiB, and its other maps take under 8.
+        let (count, each) = rings(192, 19 + 2 * super::ALWAYS_ON_SAMPLES_PER_SECOND);
         assert!(bytes(PAGES + (1 << 20), PAGES) + u64::from(count) * each <= (96 - 8) << 20);
         assert!(bytes(1 << 20, 1 << 18) < (1 << 30) / 1000);
     }
