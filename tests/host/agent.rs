@@ -221,8 +221,8 @@ fn the_unit_verifies_and_its_capabilities_name_kernel_and_container_code() {
         names.split(' ').map(|name| numbers.iter().find(|(known, _)| *known == name).unwrap().1.to_string()).collect();
     sandbox.run(&format!("grep -F 'add: [{}]' $PROJECT/deploy/daemonset.yaml", names.replace(' ', ", ")));
     sandbox.isolated(&format!(
-        "cp $MEMPROF $W/as-nobody .; PATH=.:$PATH; umask 027; AS='as-nobody {}'; agent {BRISK} -F 199
-         unshare -m sh -c 'mount -t tmpfs -o mode=700 none /tmp; cp $W/pages /tmp/contained; exec /tmp/contained faults'; finish
+        "cp $MEMPROF $W/as-nobody $W/pages .; PATH=.:$PATH; umask 027; AS='as-nobody {}'; agent {BRISK} -F 199
+         unshare -m sh -c 'mount -t tmpfs -o mode=700 none /tmp; cp pages /tmp/contained; exec /tmp/contained faults'; finish
          setpriv --reuid 1234 --regid 65534 --clear-groups ./memprof top d > by-group
          if setpriv --reuid 1234 --regid 1234 --clear-groups ./memprof top d; then exit 1; fi",
         held.join(",")

@@ -80,18 +80,21 @@ pub fn run(shell: &Shell, args: &Args) -> Result<()> {
     if runs(Stage::Lint) {
         lint::run(shell)?;
     }
-    if runs(Stage::Unit) {
-        cmd!(shell, "cargo test --locked -p xtask -p memprof-common {filter...}").run()?;
-        cmd!(shell, "cargo test --release --locked -p memprof {filter...}").run()?;
-    }
     if runs(Stage::Host) {
         on_this_machine(shell, filter.as_deref())?;
     }
-    let with_cargo = |shell: &Shell| runs(Stage::Install).then(|| install::with_cargo(shell)).transpose();
+    // These mostly compile, and time nothing.
+    let chores = |shell: &Shell| {
+        if runs(Stage::Unit) {
+            cmd!(shell, "cargo test --locked -p xtask -p memprof-common {filter...}").run()?;
+            cmd!(shell, "cargo test --release --locked -p memprof {filter...}").run()?;
+        }
+        runs(Stage::Install).then(|| install::with_cargo(shell)).transpose()
+    };
     let installed = if runs(Stage::Vm) {
-        vm::run(shell, &vm::Args { machines: Vec::new(), filter: filter.clone() }, with_cargo)?
+        vm::run(shell, &vm::Args { machines: Vec::new(), filter: filter.clone() }, chores)?
     } else {
-        with_cargo(shell)?
+        chores(shell)?
     };
     if let Some(installed) = installed {
         let mut built = build::product_and_tests(shell, None)?;
