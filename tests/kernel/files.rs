@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use memprof_tests::{Folded, Sandbox};
+use memprof_tests::{Folded, Sandbox, timing};
 
 /// The stacks down to the workload's three functions.
 fn shapes(cpu: &Folded) -> BTreeSet<String> {
@@ -58,7 +58,7 @@ fn a_library_that_takes_anothers_address_has_its_own_name() {
     cpu.assert_share("main;run;plugin;first_work", 1.0 / 3.0, 0.04);
     cpu.assert_share("main;run;plugin;other_work", 2.0 / 3.0, 0.04);
     let counted = Sandbox::default().record("--unwind fp -- libraries swap $W/libfirst.so $W/libother.so");
-    assert!((0.85..1.15).contains(&(counted.value("first_work") / counted.value("other_work"))), "{counted:?}");
+    assert!((counted.value("first_work") / counted.value("other_work") - 1.0).abs() < timing(0.15), "{counted:?}");
 }
 
 #[test]

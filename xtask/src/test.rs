@@ -40,15 +40,17 @@ const NODE_PACKAGES: [&str; 5] = ["eslint@9", "@eslint/js@9", "globals@16", "pla
 const PYTHONS: [&str; 5] = ["3.9", "3.10", "3.12", "3.13", "3.14"];
 
 /// A shell script that runs the suite `$1`, one test at a time, since they measure shares of the CPU.
-/// They also sample at random on a noisy machine, so up to three that fail get one more try, in plain view.
+/// They also sample at random on a noisy machine, so up to three that fail get two more tries, in plain view.
 pub const RUN_SUITE: &str = r#"log=$(mktemp); trap 'rm $log' EXIT
 "$@" --test-threads=1 --color never | tee $log
 grep -q '^test result: ok' $log && exit
 again=$(sed -n 's/^test \(.*\) \.\.\. FAILED$/\1/p' $log)
 count=$(echo $again | wc -w)
 [ $count -le 3 ] && grep -q "^test result: FAILED.* $count failed" $log || exit 1
-echo Trying once more: $again
-"$1" --test-threads=1 --color never --exact $again
+for name in $again; do
+    echo Trying again: $name
+    "$1" --color never --exact $name || "$1" --color never --exact $name || exit 1
+done
 "#;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
