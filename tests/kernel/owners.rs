@@ -48,7 +48,7 @@ fn the_same_holds_for_a_service_that_started_with_the_library() {
 fn a_huge_page_counts_once_and_goes_back_in_pieces() {
     for (freed_mib, left_mib) in [(1, 32.0), (2, 0.0)] {
         let sandbox = Sandbox::default();
-        sandbox.run(&format!("memprof record -- holding split {freed_mib}"));
+        sandbox.run(&format!("memprof record --page-interval 32K -- holding split {freed_mib}"));
         assert_near(sandbox.folded("-e page-peak").value("[anonymous];...;takes_huge_pages") / MIB, 64.0, 0.5);
         assert_near(sandbox.folded("-e page-live").value("[anonymous];...;takes_huge_pages") / MIB, left_mib, 1.0);
     }
