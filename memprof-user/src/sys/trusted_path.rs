@@ -9,7 +9,7 @@ use std::path::Path;
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 
-use super::privileges::Invoker;
+use super::privileges::{Invoker, capabilities};
 use super::target_file::own_path;
 
 const MAX_LINKS: u32 = 40;
@@ -35,7 +35,7 @@ pub fn locate(path: &Path) -> io::Result<OwnedFd> {
 
 /// For reading. An ordinary user has no rights to lend, and so may follow a colleague's links.
 pub fn open(path: &Path) -> io::Result<File> {
-    let is_privileged = rustix::thread::capabilities(None).is_ok_and(|sets| !sets.effective.is_empty());
+    let is_privileged = !capabilities().is_empty();
     if is_privileged { File::open(own_path(&locate(path)?)) } else { File::open(path) }
 }
 
