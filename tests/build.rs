@@ -28,6 +28,7 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("job", "job", "-fno-builtin"),
     ("job-refactored", "job", "-fno-builtin -DREFACTORED"),
     ("leaky", "leaky", ""),
+    ("libown-samples.so", "own_samples", "-shared -fPIC"),
     ("as-nobody", "as_nobody", ""),
 ];
 

@@ -69,51 +69,45 @@ pub fn whole() {
 
 /// Both sample the same run, so that only the profilers differ.
 pub fn leaves() {
-    header(&["workload", "samples", "perf's 20 hottest leaves cover", "largest difference", "at"]);
-    for (name, script) in [
-        ("sqlite3", &format!("for i in 1 2 3 4; do {SQLITE}; done")[..]),
-        ("redis-server", REDIS),
-        // perf stops and starts a timer at each of the target's context switches, and here there are few.
-        ("redis-server with pipelining", &REDIS.replace("-n 400000", "-P 64 -n 2000000")),
-        ("xz -T2", XZ),
-    ] {
-        let sandbox = prepared("", script);
-        let program = name.split(' ').next().unwrap();
-        let cpu = sandbox
-            .record("-e cpu -F 997 -- perf record -q -o perf.data -e cpu-clock -F 1009 -g -- bash -e job")
-            .with(program);
-        let mut ours = HashMap::<&str, f64>::new();
-        for (frames, value) in &cpu.0 {
-            *ours.entry(frames.iter().rfind(|frame| !frame.ends_with("_[i]")).unwrap()).or_default() +=
-                value / cpu.total();
+    // With a timer for each task, perf stops and starts it at every context switch, and samples itself doing so.
+    let per_cpu = "unshare --pid --fork --mount-proc env LD_PRELOAD=$W/libown-samples.so perf record -a";
+    header(&["workload", "perf's timer", "samples", "perf's 20 hottest leaves cover", "largest difference", "at"]);
+    for (name, script) in
+        [("sqlite3", &format!("for i in 1 2 3 4; do {SQLITE}; done")[..]), ("redis-server", REDIS), ("xz -T2", XZ)]
+    {
+        for (timer, perf) in [("per CPU", per_cpu), ("per task", "perf record")] {
+            let program = name.split(' ').next().unwrap();
+            row(&[vec![name.to_owned(), timer.to_owned()], compare_leaves(program, script, perf)].concat());
         }
-        let samples = perf::samples(&sandbox, &format!("--comms {program}"));
-        let (mut files, mut theirs) = (HashMap::new(), HashMap::<Vec<String>, f64>::new());
-        for leaf in samples.iter().filter_map(|frames| frames.first()) {
-            let functions = files.entry(&leaf.file).or_insert_with(|| Functions::read(&sandbox, &leaf.file));
-            *theirs.entry(functions.aliases(leaf)).or_default() += 1.0 / samples.len() as f64;
-        }
-        let mut hottest: Vec<_> = theirs.into_iter().filter(|(aliases, _)| !aliases.is_empty()).collect();
-        hottest.sort_by(|a, b| b.1.total_cmp(&a.1));
-        hottest.truncate(20);
-        let difference = |(aliases, share): &(Vec<String>, f64)| {
-            let ours: f64 = ours
-                .iter()
-                .filter(|(name, _)| aliases.iter().any(|alias| alias == *name))
-                .map(|(_, share)| share)
-                .sum();
-            ((ours - share).abs(), format!("{}: {:.1}%, and {:.1}% in perf", aliases[0], 100.0 * ours, 100.0 * share))
-        };
-        let (largest, at) = hottest.iter().map(difference).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
-        let covered: f64 = hottest.iter().map(|(_, share)| share).sum();
-        row(&[
-            name.to_owned(),
-            samples.len().to_string(),
-            format!("{:.0}%", 100.0 * covered),
-            format!("{:.2} points", 100.0 * largest),
-            at,
-        ]);
     }
+}
+
+fn compare_leaves(program: &str, script: &str, perf: &str) -> Vec<String> {
+    let sandbox = prepared("", script);
+    let cpu = sandbox
+        .record(&format!("-e cpu -F 997 -- {perf} -q -o perf.data -e cpu-clock -F 1009 -g -- bash -e job"))
+        .with(program);
+    let mut ours = HashMap::<&str, f64>::new();
+    for (frames, value) in &cpu.0 {
+        *ours.entry(frames.iter().rfind(|frame| !frame.ends_with("_[i]")).unwrap()).or_default() += value / cpu.total();
+    }
+    let samples = perf::samples(&sandbox, &format!("--comms {program}"));
+    let (mut files, mut theirs) = (HashMap::new(), HashMap::<Vec<String>, f64>::new());
+    for leaf in samples.iter().filter_map(|frames| frames.first()) {
+        let functions = files.entry(&leaf.file).or_insert_with(|| Functions::read(&sandbox, &leaf.file));
+        *theirs.entry(functions.aliases(leaf)).or_default() += 1.0 / samples.len() as f64;
+    }
+    let mut hottest: Vec<_> = theirs.into_iter().filter(|(aliases, _)| !aliases.is_empty()).collect();
+    hottest.sort_by(|a, b| b.1.total_cmp(&a.1));
+    hottest.truncate(20);
+    let difference = |(aliases, share): &(Vec<String>, f64)| {
+        let ours: f64 =
+            ours.iter().filter(|(name, _)| aliases.iter().any(|alias| alias == *name)).map(|(_, share)| share).sum();
+        ((ours - share).abs(), format!("{}: {:.1}%, and {:.1}% in perf", aliases[0], 100.0 * ours, 100.0 * share))
+    };
+    let (largest, at) = hottest.iter().map(difference).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+    let covered: f64 = hottest.iter().map(|(_, share)| share).sum();
+    vec![samples.len().to_string(), format!("{:.0}%", 100.0 * covered), format!("{:.2} points", 100.0 * largest), at]
 }
 
 /// py-spy shows only Python frames, so a function's own time takes in the native code that it calls.
