@@ -50,10 +50,13 @@ pub const MAX_RINGS: u32 = 8;
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Settings {
     pub cpu_period_ns: u64,
-    pub page_interval: u64,
+    /// For allocations, and for frees.
+    pub page_intervals: [u64; 2],
     pub page_size: u64,
     /// A ring that holds this many bytes wakes user space.
     pub wake_bytes: u64,
+    /// A ring that holds this many bytes takes only some of the stacks of pages.
+    pub crowded_bytes: u64,
     pub page_widening: u32,
     pub scope: u32,
     /// The thread that launches the command, in memprof's PID namespace.
@@ -74,6 +77,9 @@ pub struct Settings {
     pub samples_frees: u32,
     /// Whether execs and exits are reported, which following memory needs.
     pub reports_lives: u32,
+    /// Whether user space reads the rings so seldom that a new program has to wake it.
+    pub introduces: u32,
+    pub padding: u32,
     /// Whether diagnostics are sent. Their code takes longer to verify than all the rest.
     pub logs: u32,
     pub layout: Layout,
@@ -121,4 +127,4 @@ pub struct Layout {
     pub red_zone: u32,
 }
 
-const _: () = assert!(size_of::<Settings>() == 84 + size_of::<Layout>());
+const _: () = assert!(size_of::<Settings>() == 108 + size_of::<Layout>());

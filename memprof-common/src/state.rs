@@ -9,7 +9,11 @@ pub struct Process {
     /// Its id in memprof's PID namespace.
     pub pid: u32,
     /// 0 for the launched command until its exec: before that it runs memprof's code.
-    pub active: u32,
+    pub active: u8,
+    /// Not 0 once it has had a second thread. Until then, its counts need no atomic addition.
+    pub is_threaded: u8,
+    /// How often its present program has been sampled, until user space has been woken for it.
+    pub first_samples: u16,
     /// Since boot, as `/proc` has it.
     pub start_ns: u64,
     /// Exact bytes of pages that it allocated, and that it freed.
@@ -35,7 +39,9 @@ pub mod signal {
     pub const HALVINGS: u32 = 2;
     /// Changes when user space is about to forget Python's functions, so that they are sent again.
     pub const SCRIPT_EPOCH: u32 = 3;
-    pub const COUNT: u32 = 4;
+    /// When user space was last woken for a new program.
+    pub const INTRODUCED_NS: u32 = 4;
+    pub const COUNT: u32 = 5;
 }
 
 /// A block this long always counts in full: user space fetches its stack if the switch did not take it.

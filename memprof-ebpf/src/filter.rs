@@ -75,6 +75,8 @@ pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> bool {
     let process = Process {
         pid: leader.tid(),
         active: active.into(),
+        is_threaded: (leader.live_threads() != 1 || leader.is_exiting()).into(),
+        first_samples: 0,
         start_ns: leader.start_since_boot_ns(),
         page_bytes: [0; 2],
         name: leader.name(),

@@ -80,6 +80,12 @@ pub fn now_ns() -> u64 {
     unsafe { helper::bpf_ktime_get_ns() }
 }
 
+#[inline(always)]
+pub fn since_boot_ns() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { helper::bpf_ktime_get_boot_ns() }
+}
+
 pub struct KernelDice;
 
 impl Dice for KernelDice {
@@ -146,10 +152,15 @@ impl Task {
         self.field(setting!(layout.task_start_boottime))
     }
 
-    /// Whether every thread of its process has begun to exit.
+    /// The threads of its process that have not begun to exit.
+    #[inline(always)]
+    pub fn live_threads(self) -> u32 {
+        read(self.field(setting!(layout.task_signal)), setting!(layout.signal_live))
+    }
+
     #[inline(always)]
     pub fn is_last_to_exit(self) -> bool {
-        read::<u32>(self.field(setting!(layout.task_signal)), setting!(layout.signal_live)) == 0
+        self.live_threads() == 0
     }
 
     #[inline(always)]

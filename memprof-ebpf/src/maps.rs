@@ -112,12 +112,16 @@ rings!(0 RING0 1 RING1 2 RING2 3 RING3 4 RING4 5 RING5 6 RING6 7 RING7);
 pub struct Ring(*mut c_void);
 
 impl Ring {
+    #[inline(always)]
+    pub fn filled_bytes(self) -> u64 {
+        // SAFETY: this is a ring.
+        unsafe { helper::bpf_ringbuf_query(self.0, BPF_RB_AVAIL_DATA.into()) }
+    }
+
     /// Wakes user space only once enough has piled up. Until then its timer will do.
     #[inline(always)]
     pub fn wake_flags(self) -> u64 {
-        // SAFETY: this is a ring.
-        let filled = unsafe { helper::bpf_ringbuf_query(self.0, BPF_RB_AVAIL_DATA.into()) };
-        if filled >= setting!(wake_bytes) { BPF_RB_FORCE_WAKEUP.into() } else { BPF_RB_NO_WAKEUP.into() }
+        if self.filled_bytes() >= setting!(wake_bytes) { BPF_RB_FORCE_WAKEUP.into() } else { BPF_RB_NO_WAKEUP.into() }
     }
 
     /// Reserves room for a `T`, which must then be submitted.
@@ -142,6 +146,14 @@ pub fn send_bytes(data: *const c_void, size: usize) -> bool {
     let ring = ring();
     // SAFETY: the helper only reads, and the verifier checks that the bytes are there.
     unsafe { helper::bpf_ringbuf_output(ring.0, data.cast_mut(), size as u64, ring.wake_flags()) == 0 }
+}
+
+/// Wakes user space now, with a record that is too short to be any.
+#[inline(never)]
+pub fn wake() {
+    let mut byte = 0u8;
+    // SAFETY: the helper only reads the byte.
+    unsafe { helper::bpf_ringbuf_output(ring().0, (&raw mut byte).cast(), 1, BPF_RB_FORCE_WAKEUP.into()) };
 }
 
 /// Sends a notice, and says whether there was room.

@@ -6,11 +6,11 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
-use memprof_common::{ByteSampler, Process, Quota, kind, signal, slot, widening};
+use memprof_common::{ByteSampler, Dice, Process, Quota, kind, signal, slot, widening};
 
 use crate::filter;
-use crate::kernel::{KernelDice, Task, TypedTask, add, load, now_ns, setting};
-use crate::maps::{Entry, notify, read_signal};
+use crate::kernel::{KernelDice, SETTINGS, Task, TypedTask, add, load, now_ns, setting, since_boot_ns};
+use crate::maps::{Entry, notify, read_signal, ring};
 use crate::stack::{Program, Scratch};
 
 const MIGRATE_MOVABLE: u64 = 1;
@@ -19,11 +19,15 @@ const MAX_WORDS: u64 = 33;
 const CPU_QUOTA: Quota = Quota { samples: 64, period_ns: 100_000_000 };
 /// A leak of a mebibyte a minute stays within it.
 const SITE_QUOTA: Quota = Quota { samples: 16, period_ns: 180_000_000_000 };
+/// Short-lived commands take pages at so many sites that none reaches its quota, and they hold no slow leak.
+const YOUTH_NS: u64 = 1_000_000_000;
+const YOUNG_INTERVALS: u64 = 4;
+const ONE_IN_A_CROWD: u32 = 8;
 
-/// One sampler for allocations and one for frees. All processes share them, so that one which
-/// allocates less than an interval in its whole life still has its fair chance.
+/// One sampler for allocations and one for frees, then the same for young processes. All processes share them, so
+/// that one which allocates less than an interval in its whole life still has its fair chance.
 #[map]
-static PAGE_SAMPLERS: PerCpuArray<ByteSampler> = PerCpuArray::with_max_entries(2, 0);
+static PAGE_SAMPLERS: PerCpuArray<ByteSampler> = PerCpuArray::with_max_entries(4, 0);
 
 /// By site, the samplers that pick among what those have picked.
 #[map]
@@ -149,44 +153,71 @@ fn count(
     }
     let direction = slot - slot::PAGE_ALLOC;
     let bytes = setting!(page_size) << (ctx.arg::<u64>(1) & 31);
-    add(&mut process.page_bytes[direction as usize], bytes);
-    let value = pass_cpu(direction, bytes);
+    let total = &mut process.page_bytes[direction as usize];
+    // An atomic addition waits for all earlier stores, and was a third of this program's time.
+    if process.is_threaded == 0 {
+        *total = load(total) + bytes;
+    } else {
+        add(total, bytes);
+    }
+    let mut value = pass_cpu(direction, interval(direction), bytes);
+    if value != 0 && setting!(page_widening) == widening::BY_SITE && since_boot_ns() < process.start_ns + YOUTH_NS {
+        value = pass_cpu(2 + direction, interval(direction) * YOUNG_INTERVALS, value);
+    }
     if value == 0 {
         return None;
     }
     let scratch = Scratch::claim(program, slot, value, now_ns())?;
     if setting!(page_widening) == widening::BY_SITE {
-        scratch.sample.value = pass_site(scratch.site(process), value);
-        if load(&scratch.sample.value) == 0 {
-            scratch.release();
-            return None;
-        }
+        scratch.sample.value = pass_site(direction, scratch.site(process), value);
+    }
+    if setting!(page_widening) != widening::NEVER {
+        scratch.sample.value = pass_crowd(scratch.sample.value);
+    }
+    if load(&scratch.sample.value) == 0 {
+        scratch.release();
+        return None;
     }
     Some((process, scratch))
 }
 
-/// This and the next are global, so that the verifier follows their branches only once.
+#[inline(always)]
+fn interval(direction: u32) -> u64 {
+    load(&SETTINGS.page_intervals[direction as usize & 1])
+}
+
+/// This and the next two are global, so that the verifier follows their branches only once.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn pass_cpu(direction: u32, bytes: u64) -> u64 {
+extern "C" fn pass_cpu(sampler: u32, interval: u64, bytes: u64) -> u64 {
     let quota = if setting!(page_widening) == widening::BY_CPU { CPU_QUOTA } else { Quota { samples: 0, ..CPU_QUOTA } };
-    PAGE_SAMPLERS
-        .entry(direction)
-        .map_or(0, |sampler| sampler.pass(bytes, setting!(page_interval), quota, &mut KernelDice))
+    PAGE_SAMPLERS.entry(sampler).map_or(0, |sampler| sampler.pass(bytes, interval, quota, &mut KernelDice))
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn pass_site(site: u64, bytes: u64) -> u64 {
-    if SITE_SAMPLERS.entry(site).is_none() {
-        let _ = SITE_SAMPLERS.insert(site, ByteSampler::default(), BPF_NOEXIST.into());
-    }
-    let Some(sampler) = SITE_SAMPLERS.entry(site) else { return bytes };
+extern "C" fn pass_site(direction: u32, site: u64, bytes: u64) -> u64 {
+    let first_sight = || SITE_SAMPLERS.insert(site, ByteSampler::default(), BPF_NOEXIST.into());
+    let sampler = SITE_SAMPLERS.entry(site).or_else(|| first_sight().ok().and_then(|()| SITE_SAMPLERS.entry(site)));
+    let Some(sampler) = sampler else { return bytes };
     let halvings = read_signal(signal::HALVINGS) & 15;
     sampler.pass(
         bytes,
-        setting!(page_interval) << halvings,
+        interval(direction) << halvings,
         Quota { period_ns: SITE_QUOTA.period_ns << halvings, ..SITE_QUOTA },
         &mut KernelDice,
     )
+}
+
+/// A burst of pages can fill a ring before user space gets a CPU. Fewer and heavier samples leave room, and lose nothing.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn pass_crowd(bytes: u64) -> u64 {
+    if ring().filled_bytes() < setting!(crowded_bytes) {
+        bytes
+    } else if KernelDice.random().is_multiple_of(ONE_IN_A_CROWD) {
+        bytes * u64::from(ONE_IN_A_CROWD)
+    } else {
+        0
+    }
 }

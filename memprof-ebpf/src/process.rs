@@ -15,6 +15,9 @@ fn process_fork(ctx: RawTracePointContext) -> u32 {
     let (parent, child) = (Task(ctx.arg(0)), Task(ctx.arg(1)));
     let kernel_pid = child.kernel_pid();
     if child.kernel_tid() != kernel_pid {
+        if let Some(process) = PROCESSES.entry(kernel_pid) {
+            process.is_threaded = 1;
+        }
         return 0;
     }
     // An earlier process with this id may not have been freed yet.
@@ -38,7 +41,7 @@ fn process_exec(_ctx: RawTracePointContext) -> u32 {
         if let Some(generation) = SIGNALS.entry(signal::GENERATION) {
             add(generation, 1);
         }
-        (process.active, process.name) = (1, task.name());
+        (process.active, process.first_samples, process.name) = (1, 0, task.name());
         let _ = RUNTIMES.remove(process.pid);
         if setting!(reports_lives) != 0 {
             notify(kind::EXEC, Some(process), 0, 0);

@@ -1,17 +1,21 @@
 //! Samples on the overflow of a perf event. The attachment's cookie is the event's slot.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::bpf_perf_event_value;
+use aya_ebpf::bindings::{bpf_perf_event_data, bpf_perf_event_value};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{map, perf_event};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::PerfEventContext;
-use memprof_common::{signal, slot};
+use memprof_common::{Process, signal, slot};
 
 use crate::filter;
 use crate::kernel::{now_ns, setting};
-use crate::maps::{Entry, read_signal};
-use crate::stack::{Program, Scratch};
+use crate::maps::{Entry, SIGNALS, read_signal, wake};
+use crate::stack::{Mode, Program, Scratch};
+
+/// Most programs that end before this many samples have only one.
+const SAMPLES_TO_INTRODUCE: u16 = 3;
+const INTRODUCTIONS_APART_NS: u64 = 500_000_000;
 
 /// Each counter's value at its previous sample on this CPU, and its overflows so far.
 #[map]
@@ -47,6 +51,36 @@ fn take(ctx: &PerfEventContext) -> Option<()> {
     let process = filter::current()?;
     let scratch = Scratch::claim(Program::Sample, slot, period, now_ns())?;
     (scratch.sample.enabled_ns, scratch.sample.running_ns) = (reading.enabled, reading.running);
-    scratch.send_current(ctx.as_ptr(), process);
+    scratch.send_from(interrupted(ctx), ctx.as_ptr(), process);
+    if setting!(introduces) != 0 && process.first_samples < SAMPLES_TO_INTRODUCE {
+        introduce(process, scratch.sample.time_ns);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn interrupted(ctx: &PerfEventContext) -> Mode {
+    // A context is read only at fixed offsets: that of x86-64, or that of arm64.
+    let address = if setting!(layout.regs_ip) == 16 * 8 { register::<16>(ctx.ctx) } else { register::<32>(ctx.ctx) };
+    if address < 0 { Mode::Kernel } else { Mode::User }
+}
+
+/// Not inlined, or LLVM would make one read of the two.
+#[inline(never)]
+fn register<const INDEX: usize>(ctx: *mut bpf_perf_event_data) -> i64 {
+    // SAFETY: the context starts with the interrupted registers, and the verifier checks the offset.
+    unsafe { ctx.cast::<i64>().add(INDEX).read_volatile() }
+}
+
+/// Has user space look at a new program while that still runs, for its runtime, its root and its files.
+#[inline(always)]
+fn introduce(process: &mut Process, now_ns: u64) -> Option<()> {
+    if process.first_samples == SAMPLES_TO_INTRODUCE - 1 {
+        let last_ns =
+            SIGNALS.entry(signal::INTRODUCED_NS).filter(|last_ns| **last_ns + INTRODUCTIONS_APART_NS < now_ns)?;
+        *last_ns = now_ns;
+        wake();
+    }
+    process.first_samples += 1;
     Some(())
 }

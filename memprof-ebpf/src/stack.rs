@@ -1,6 +1,7 @@
 //! Takes a thread's stack and sends it, or counts it.
 
 use core::ffi::c_void;
+use core::mem::offset_of;
 
 use aya_ebpf::bindings::{BPF_F_USER_STACK, BPF_NOEXIST};
 use aya_ebpf::helpers::generated as helper;
@@ -24,6 +25,13 @@ pub enum Program {
     Switch,
     Sweep,
     Heap,
+}
+
+/// What the thread was running.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    User,
+    Kernel,
 }
 
 #[repr(C)]
@@ -78,8 +86,8 @@ impl Scratch {
     #[inline(always)]
     pub fn site(&mut self, process: &Process) -> u64 {
         let sample = &mut self.sample;
-        describe(sample, TypedTask::current(), process);
-        let name = u128::from_ne_bytes(sample.process_name);
+        locate(sample, TypedTask::current());
+        let name = u128::from_ne_bytes(process.name);
         // SAFETY: the helper has no preconditions.
         let cgroup = unsafe { helper::bpf_get_current_cgroup_id() };
         let program = mix(mix(mix(cgroup, sample.slot.into()), name as u64), (name >> 64) as u64);
@@ -96,12 +104,18 @@ impl Scratch {
     /// Completes the sample with the running thread's stack, and says whether it got out.
     #[inline(always)]
     pub fn send_current(&mut self, ctx: *mut c_void, process: &Process) -> bool {
+        self.send_from(Mode::Kernel, ctx, process)
+    }
+
+    #[inline(always)]
+    pub fn send_from(&mut self, mode: Mode, ctx: *mut c_void, process: &Process) -> bool {
         let sample = &mut self.sample;
         describe(sample, TypedTask::current(), process);
         // SAFETY: the helper has no preconditions.
         sample.cgroup_id = unsafe { helper::bpf_get_current_cgroup_id() };
         // The kernel's stack says what a page is for.
-        if setting!(kernel_stack) != 0 || sample.slot == slot::PAGE_ALLOC && sample.block != 0 {
+        let is_wanted = setting!(kernel_stack) != 0 || sample.slot == slot::PAGE_ALLOC && sample.block != 0;
+        if is_wanted && mode == Mode::Kernel {
             sample.kernel_len = call_chain(ctx, &mut sample.kernel, 0);
         }
         let sent = send_user_stack(ctx, sample, self.busy - 1);
@@ -113,14 +127,21 @@ impl Scratch {
     }
 }
 
-/// Fills in who the thread is, its user registers, and where its live stack lies.
+/// Fills in who the thread is, and all that [`locate`] does.
 #[inline(never)]
 pub fn describe(sample: &mut Sample, typed: TypedTask, process: &Process) {
     let task = typed.untyped();
     (sample.pid, sample.process_start_ns) = (process.pid, process.start_ns);
-    (sample.tid, sample.kernel_tid) = (task.tid(), task.kernel_tid());
-    (sample.process_name, sample.thread_name) = (task.leader().name(), task.name());
+    (sample.tid, sample.process_name, sample.thread_name) = (task.tid(), task.leader().name(), task.name());
+    locate(sample, typed);
+}
+
+/// Fills in the thread's user registers, and where its live stack lies.
+#[inline(never)]
+fn locate(sample: &mut Sample, typed: TypedTask) {
+    let task = typed.untyped();
     let mm = task.mm();
+    sample.kernel_tid = task.kernel_tid();
     sample.context = if task.never_runs_user_code() {
         context::KERNEL_THREAD
     } else if task.is_in_exec() {
@@ -141,7 +162,7 @@ pub fn describe(sample: &mut Sample, typed: TypedTask, process: &Process) {
         let main_top = read::<u64>(mm, setting!(layout.mm_start_stack)) + ABOVE_TOP;
         sample.thread_pointer = thread_top;
         sample.stack_depth = Some(main_top.wrapping_sub(sp))
-            .filter(|&depth| depth < MAX_STACK_DEPTH && sample.tid == sample.pid)
+            .filter(|&depth| depth < MAX_STACK_DEPTH && sample.kernel_tid == typed.kernel_pid())
             .unwrap_or(0);
         let in_reach = |top: u64| top >= sp && top - sample.stack_base < SPLIT_STACK_BYTES;
         let (context, top) = if in_reach(main_top) {
@@ -244,7 +265,8 @@ fn copy_live_pages(sample: &mut Sample) -> bool {
     match load(&sample.live_pages) {
         0..=2 => copy::<2>(sample),
         3..=4 => copy::<4>(sample),
-        5..=8 => copy::<8>(sample),
+        5..=6 => copy::<6>(sample),
+        7..=8 => copy::<8>(sample),
         9..=16 => copy::<16>(sample),
         17..=32 => copy::<32>(sample),
         _ => copy::<MAX_STACK_PAGES>(sample),
@@ -273,7 +295,9 @@ fn copy<const PAGES: usize>(sample: &mut Sample) -> bool {
     sample.copied_pages = sample.live_pages;
     // SAFETY: both are a `Sample`, and the reservation is not used again.
     unsafe {
-        let size = size_of::<Sample>() as u32;
+        // Most samples have neither chain, and the two make up most of the bytes.
+        let has_chains = load(&sample.kernel_len) | load(&sample.chain_len) != 0;
+        let size = if has_chains { size_of::<Sample>() } else { offset_of!(Sample, kernel) } as u32;
         helper::bpf_probe_read_kernel((&raw mut record.sample).cast(), size, (&raw const *sample).cast());
         helper::bpf_ringbuf_submit((&raw mut *record).cast(), flags);
     }

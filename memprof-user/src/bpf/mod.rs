@@ -89,13 +89,14 @@ where
     Ok(ebpf.program_mut(name).with_context(|| format!("the BPF object has no program {name}"))?.try_into()?)
 }
 
-/// The verifier's log is long, and ends with the reason and two lines of statistics.
+/// The verifier's log is long, and ends with the reason and some lines of statistics.
 fn rejected(name: &str, error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     log::debug!("{verifier_log}");
     let log = verifier_log.to_string();
-    let is_statistics =
-        |line: &&str| ["processed ", "stack depth", "verification time"].iter().any(|start| line.starts_with(start));
+    let is_statistics = |line: &&str| {
+        ["processed ", "stack depth", "subprog ", "verification time"].iter().any(|start| line.starts_with(start))
+    };
     let reason = log.lines().rfind(|line| !is_statistics(line)).map(|line| format!(", {line}")).unwrap_or_default();
     anyhow!("program {name}: {io_error}{reason}")
 }
@@ -287,14 +288,14 @@ impl Probes {
         self.losses.get(&loss.index(slot), 0).map(|count| count.0).unwrap_or_default()
     }
 
-    /// The function that holds a kernel address right now.
+    /// The function that holds a kernel address right now. If it is in a module, that one's name follows after a space.
     pub fn kernel_name(&mut self, address: u64) -> Option<String> {
         let mut options = RawTracePointRunOptions::default();
         options.args[0] = address;
         program::<RawTracePoint>(&mut self.ebpf, "kernel_name").ok()?.test_run(options).ok()?;
         let text = self.kernel_name.get(&0, 0).ok()?.0;
-        // A module's name follows after a space. Without a symbol, the kernel gives the address back.
-        let name = text.split(|&byte| byte == 0 || byte == b' ').next()?;
+        // Without a symbol, the kernel gives the address back.
+        let name = text.split(|&byte| byte == 0).next()?;
         (!name.is_empty() && !name.starts_with(b"0x")).then(|| String::from_utf8_lossy(name).into_owned())
     }
 

@@ -171,7 +171,7 @@ impl Collector {
     pub fn tidy(&mut self, now_ns: u64) {
         self.stacks.runtimes.tidy(now_ns);
         self.processes.forget_before(now_ns.saturating_sub(HISTORY_NS));
-        self.stacks.release(&self.processes.files.take_unused(), &mut self.ledger);
+        self.stacks.release(&self.processes.files.take_unused(now_ns), &mut self.ledger);
     }
 
     /// Takes all that has been added. The next window starts where `run` ends.

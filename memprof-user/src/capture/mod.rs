@@ -109,7 +109,9 @@ impl Capture {
 
         let follows_all = matches!(options.target, Target::Cgroup(_) | Target::All);
         let mut processes = Processes::new(system.clone(), follows_all, max_open_files);
-        processes.is_lazy = options.is_continuous;
+        if options.is_continuous {
+            processes.spare();
+        }
         let policy = Policy {
             attaches: options.attaches,
             is_launched: options.target.is_command(),
@@ -220,7 +222,7 @@ impl Capture {
     /// The periodic work. Says whether the set of descriptors has changed.
     fn tick(&mut self) -> bool {
         let (now_ns, slots) = (clock::monotonic_ns(), self.slots());
-        let is_tidying = now_ns - self.tidied_ns >= self.pace.tidy_ns;
+        let is_tidying = now_ns - self.tidied_ns + self.pace.tick_ns / 2 >= self.pace.tidy_ns;
         self.read_system(now_ns, self.pace.system_ns, is_tidying);
         let pipeline = &mut self.pipeline;
         if self.options.has(slot::OFF_CPU) && pipeline.needs_sweep(now_ns) {

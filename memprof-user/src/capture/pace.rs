@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// A change of mappings wakes memprof at once, for the sake of new files. After one that brought none, the next may wait.
 pub const SHORT_REST: Duration = Duration::from_millis(2);
+/// Up to this rate, waking every second would cost more than the samples do. A new program still wakes it at once.
+const SLOW_HZ: u64 = 25;
 const MS: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MS;
 
@@ -25,7 +27,8 @@ impl Pace {
         let pace = if options.is_continuous {
             // Stacks that the kernel counts have to be told apart soon after their addresses change meaning.
             let calm_rest = if options.unwind == super::Unwind::Auto { Duration::from_millis(100) } else { SHORT_REST };
-            Self { calm_rest, tick_ns: SECOND, tidy_ns: 5 * SECOND, census_ns: 120 * SECOND, system_ns: SECOND }
+            let tick_ns = if options.frequency_hz <= SLOW_HZ { 5 * SECOND } else { SECOND };
+            Self { calm_rest, tick_ns, tidy_ns: 5 * SECOND, census_ns: 120 * SECOND, system_ns: SECOND }
         } else {
             let census_ns = if options.target.is_command() { 10 * MS } else { 100 * MS };
             Self { tick_ns: 100 * MS, tidy_ns: SECOND, census_ns, system_ns: 100 * MS, calm_rest: SHORT_REST }

@@ -68,6 +68,7 @@ impl Pipeline {
         self.cpus.drain_changes(&mut self.changes);
         self.changes.sort_by_key(|&(time_ns, _)| time_ns);
         let due = self.changes.partition_point(|&(time_ns, _)| time_ns < now_ns);
+        self.collector.processes.foresee(&self.changes);
         for (time_ns, change) in self.changes.drain(..due) {
             match change {
                 Change::Cgroup { id, path } => self.collector.tasks.cgroups.created(id, &path),
@@ -116,6 +117,10 @@ impl Pipeline {
             Record::ThreadEnd(end) => {
                 self.scheduling.iter_mut().for_each(|sums| sums.thread_ended(end));
                 if end.stage == stage::PROCESS_FREED {
+                    // Until then, what its other threads did may still be among the changes.
+                    if end.time_ns < self.caught_up_ns {
+                        self.collector.processes.freed(end.process.pid, end.time_ns);
+                    }
                     self.collector.process_ended(&end.process);
                 }
             }

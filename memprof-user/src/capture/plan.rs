@@ -10,6 +10,8 @@ use crate::procfs::System;
 use crate::sys::{clock, launch};
 
 const DEFAULT_PAGE_INTERVAL: u64 = 256 << 10;
+/// What is held goes by the stacks of allocations alone, so the agent spends less on those of frees.
+const ALWAYS_ON_FREE_INTERVAL: u64 = 1 << 20;
 /// At this interval stacks are rare on any machine.
 pub const COARSE_INTERVAL: u64 = 1 << 30;
 const CPUS_PER_RING: usize = 4;
@@ -46,14 +48,16 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
     };
     let (rings, ring_bytes) =
         rings(system.online_cpus().len(), perf_events * options.frequency_hz + traced * traced_rate);
-    let wake_bytes = ring_bytes / 4;
-    // The agent wakes seldom, and then waits its turn on a busy machine.
-    let ring_bytes = if options.is_continuous && rings == 1 { 2 * ring_bytes } else { ring_bytes };
+    // Each waking costs the agent as much as dozens of samples, since it finds the CPU's caches cold.
+    let (ring_bytes, wake_bytes) =
+        if options.is_continuous && rings <= 2 { (2 * ring_bytes, ring_bytes) } else { (ring_bytes, ring_bytes / 4) };
+    let free_interval = if options.is_continuous { ALWAYS_ON_FREE_INTERVAL } else { DEFAULT_PAGE_INTERVAL };
     let settings = Settings {
         cpu_period_ns: 1_000_000_000 / options.frequency_hz,
-        page_interval: options.page_interval.unwrap_or(DEFAULT_PAGE_INTERVAL),
+        page_intervals: options.page_interval.map_or([DEFAULT_PAGE_INTERVAL, free_interval], |interval| [interval; 2]),
         page_size: rustix::param::page_size() as u64,
         wake_bytes,
+        crowded_bytes: ring_bytes / 8 * 5,
         page_widening: match options.page_interval {
             _ if options.is_continuous => widening::BY_SITE,
             Some(_) => widening::NEVER,
@@ -70,6 +74,8 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         page_words: frames.transpose()?.map_or(1, |(spanned, present)| page_words(spanned, present)),
         samples_frees: has(slot::PAGE_FREE).into(),
         reports_lives: (follows_pages || heap).into(),
+        introduces: options.is_continuous.into(),
+        padding: 0,
         logs: log::log_enabled!(log::Level::Warn).into(),
         layout: layout::read(&system.btf_path())
             .context("cannot use this kernel's BTF; please report it with `uname -a`")?,

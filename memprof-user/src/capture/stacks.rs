@@ -22,7 +22,7 @@ const CACHE_FUNCTIONS: [&str; 6] = ["filemap_", "__filemap_", "page_cache_", "__
 const CACHED_PLACES: usize = 30_000;
 const CACHED_SCRIPT_FUNCTIONS: usize = 8192;
 
-/// Names a kernel address. `None` if there is no symbol.
+/// Names a kernel address, and after a space its module. `None` if there is no symbol.
 pub type KernelNames<'a> = &'a mut dyn FnMut(u64) -> Option<String>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,6 +40,8 @@ struct KernelPlace {
     place: Place,
     is_probe: bool,
     fills_cache: bool,
+    /// Whether it is in the kernel's own image, where nothing else can take its address.
+    is_lasting: bool,
 }
 
 pub struct Stacks {
@@ -163,15 +165,16 @@ impl Stacks {
             // A return address may already belong to the next function.
             let address = address.wrapping_sub(u64::from(depth > 0));
             let known = self.in_kernel.entry(address).or_insert_with(|| {
-                let name = kernel_names(address);
-                let starts_as = |starts: &[&str]| {
-                    starts.iter().any(|start| name.as_ref().is_some_and(|name| name.starts_with(start)))
-                };
-                let shown = name.as_deref().filter(|_| !self.kernel_is_hidden).unwrap_or("[kernel]");
+                let symbol = kernel_names(address);
+                let name = symbol.as_deref().and_then(|symbol| symbol.split(' ').next());
+                let starts_as =
+                    |starts: &[&str]| starts.iter().any(|start| name.is_some_and(|name| name.starts_with(start)));
+                let shown = name.filter(|_| !self.kernel_is_hidden).unwrap_or("[kernel]");
                 KernelPlace {
                     place: self.places.named(shown, Kind::Kernel),
                     is_probe: starts_as(&PROBE_FUNCTIONS),
                     fills_cache: starts_as(&CACHE_FUNCTIONS),
+                    is_lasting: name.is_some() && name == symbol.as_deref() && !starts_as(&["bpf_"]),
                 }
             });
             (is_in_probe, fills_cache) = (is_in_probe && known.is_probe, fills_cache || known.fills_cache);
@@ -183,9 +186,10 @@ impl Stacks {
         fills_cache
     }
 
-    /// Modules come and go, and others take their addresses.
+    /// Modules and BPF programs come and go, and others take their addresses.
     pub fn forget_kernel_addresses(&mut self) {
-        self.in_kernel.clear();
+        let has_room = self.in_kernel.len() <= CACHED_PLACES;
+        self.in_kernel.retain(|_, known| known.is_lasting && has_room);
     }
 
     fn native_place(&mut self, frame: &Frame, sample: &Sample, processes: &Processes) -> Place {

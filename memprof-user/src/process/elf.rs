@@ -4,11 +4,13 @@ use std::fs::File;
 
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
-use object::{Endianness, FileKind, ReadCache};
+use object::{Endianness, FileKind, ReadCache, ReadRef};
 
 const MAX_SEGMENTS: usize = 1024;
 const MAX_SECTIONS: usize = 65_536;
 const MAX_NOTE_BYTES: u64 = 1 << 16;
+const MAX_NAME_BYTES: u64 = 4 << 20;
+const LONGEST_WANTED_NAME: usize = 32;
 const MAX_SYMBOL_BYTES: u64 = 32 << 20;
 const NATIVE_MACHINE: u16 = if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
 
@@ -72,7 +74,9 @@ impl Elf {
             }
         }
         if native {
-            let first_of = |names: &[&str]| names.iter().find_map(|name| section(header, data, name.as_bytes()));
+            let sections = sections(header, data).unwrap_or_default();
+            let named = |wanted: &&str| Some(sections.iter().find(|(name, _)| *name == wanted.as_bytes())?.1);
+            let first_of = |names: &[&str]| names.iter().find_map(named);
             this.eh_frame = first_of(&[".eh_frame"]);
             this.go = first_of(&[".gopclntab", ".data.rel.ro.gopclntab"])
                 .and_then(|table| Some((table, first_of(&[".go.module", ".noptrdata"])?)));
@@ -127,10 +131,18 @@ pub fn exports(file: &File, names: &[&'static str]) -> Option<Vec<(&'static str,
     Some(names.iter().filter_map(find).collect())
 }
 
-fn section<H: FileHeader>(header: &H, data: &ReadCache<&File>, name: &[u8]) -> Option<Extent> {
+/// Each section that has bytes, with its name. The names are read at once, where `object` would read each on its own.
+fn sections<'a, H: FileHeader>(header: &H, data: &'a ReadCache<&File>) -> Option<Vec<(&'a [u8], Extent)>> {
     let endian = header.endian().ok()?;
     (header.shnum(endian, data).ok()? <= MAX_SECTIONS).then_some(())?;
-    let (_, section) = header.sections(endian, data).ok()?.section_by_name(endian, name)?;
-    let (file_offset, size) = section.file_range(endian)?;
-    Some(Extent { file_offset, size, address: section.sh_addr(endian).into() })
+    let all = header.section_headers(endian, data).ok()?;
+    let (start, size) = all.get(header.shstrndx(endian, data).ok()? as usize)?.file_range(endian)?;
+    let names = data.read_bytes_at(start, size.min(MAX_NAME_BYTES)).ok()?;
+    let named = |section: &H::SectionHeader| {
+        let rest = names.get(section.sh_name(endian) as usize..)?;
+        let name = rest[..rest.len().min(LONGEST_WANTED_NAME + 1)].split(|&byte| byte == 0).next()?;
+        let (file_offset, size) = section.file_range(endian)?;
+        Some((name, Extent { file_offset, size, address: section.sh_addr(endian).into() }))
+    };
+    Some(all.iter().filter_map(named).collect())
 }

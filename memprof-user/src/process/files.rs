@@ -18,6 +18,8 @@ use crate::sys::target_file::{self, TargetFile, Version};
 use crate::sys::{clock, memory};
 
 pub const VDSO: &str = "[vdso]";
+/// A command that is run again within this time need not be opened and read again.
+const KEPT_NS: u64 = 60_000_000_000;
 
 /// A process's root directory. It outlives the process, whose files can then still be found.
 #[derive(Debug)]
@@ -73,6 +75,8 @@ pub struct Source {
     root: Option<Arc<Root>>,
     /// A moment at which the file had the contents that were mapped.
     seen_ns: u64,
+    /// The latest moment at which it was found to have them still.
+    checked_ns: Cell<u64>,
     binary: RefCell<Weak<Binary>>,
 }
 
@@ -85,14 +89,22 @@ pub struct Files {
     binaries: Vec<Rc<Binary>>,
     /// Binaries that were let go to stay within `max_open`.
     evicted: Vec<Rc<Binary>>,
+    /// The host's root. Nobody waits to unmount that, so its own files may stay open after their last user.
+    lasting_root: Option<Arc<Root>>,
+    kept: Vec<Rc<Source>>,
     uses: u64,
     next_id: u32,
 }
 
 impl Files {
     pub fn new(system: System, max_open: usize) -> Self {
-        let (roots, sources, by_version) = Default::default();
-        Self { system, max_open, roots, sources, by_version, binaries: vec![], evicted: vec![], uses: 0, next_id: 0 }
+        let (roots, sources, by_version, binaries, evicted, lasting_root, kept, uses, next_id) = Default::default();
+        Self { system, max_open, roots, sources, by_version, binaries, evicted, lasting_root, kept, uses, next_id }
+    }
+
+    /// Keeps the files on the root file system of the first process open for a while. `directory` is its, in `/proc`.
+    pub fn keep_those_of(&mut self, directory: &Path) {
+        self.lasting_root = self.root_at(directory);
     }
 
     /// `directory` is a process's, in `/proc`.
@@ -119,27 +131,50 @@ impl Files {
         let key = Key { root: root.map(|root| root.key), device, inode, path };
         // While the file is open its inode cannot go to another, but it can be rewritten in place.
         let is_current = |source: &Rc<Source>| {
-            let binary = source.binary.borrow().upgrade();
-            binary.is_some_and(|binary| binary.file.as_ref().is_some_and(|file| !file.has_changed()))
+            let Some(file) = source.binary.borrow().upgrade().and_then(|binary| binary.file.clone()) else {
+                return false;
+            };
+            if seen_ns > source.checked_ns.get() {
+                let now_ns = clock::monotonic_ns();
+                source.checked_ns.set(if file.has_changed() { 0 } else { now_ns });
+            }
+            source.checked_ns.get() != 0
         };
         self.sources.get(&key).and_then(Weak::upgrade).filter(is_current).unwrap_or_else(|| {
-            let source = Rc::new(Source { key: key.clone(), root: root.cloned(), seen_ns, binary: RefCell::default() });
+            let (checked_ns, binary) = (Cell::new(seen_ns), RefCell::default());
+            let source = Rc::new(Source { key: key.clone(), root: root.cloned(), seen_ns, checked_ns, binary });
             self.sources.insert(key, Rc::downgrade(&source));
             source
         })
     }
 
     /// The binary of `source`, which process `pid` has at `mapping`.
-    pub fn binary<S>(&mut self, source: &Source, pid: u32, mapping: &Mapping<S>) -> Rc<Binary> {
+    pub fn binary<S>(&mut self, source: &Rc<Source>, pid: u32, mapping: &Mapping<S>) -> Rc<Binary> {
         let open = source.binary.borrow().upgrade();
         let binary = open.unwrap_or_else(|| {
-            let binary = self.open(source, pid, mapping.start, mapping.end);
+            let binary = self.of_twin(source).unwrap_or_else(|| self.open(source, pid, mapping.start, mapping.end));
             source.binary.replace(Rc::downgrade(&binary));
+            self.sources.insert(source.key.clone(), Rc::downgrade(source));
+            let (lasting, mount) = (
+                self.lasting_root.as_ref().map(|root| root.key),
+                binary.file.as_ref().map(|file| file.status.mount_id),
+            );
+            if lasting.is_some_and(|(root_mount, _)| source.key.root == lasting && mount == Some(root_mount)) {
+                self.kept.push(Rc::clone(source));
+            }
             binary
         });
         self.uses += 1;
         binary.last_use.set(self.uses);
         binary
+    }
+
+    /// Mappings that were seen before their file was opened have a source each. One opening serves them all.
+    fn of_twin(&self, source: &Source) -> Option<Rc<Binary>> {
+        let binary = self.sources.get(&source.key)?.upgrade()?.binary.borrow().upgrade()?;
+        let file = binary.file.as_ref()?;
+        let is_same = file.status.changed_ns <= clock::to_unix_ns(source.seen_ns) as i64 && !file.has_changed();
+        (source.key.inode == 0 || is_same).then_some(binary)
     }
 
     fn open(&mut self, source: &Source, pid: u32, start: u64, end: u64) -> Rc<Binary> {
@@ -184,7 +219,8 @@ impl Files {
     }
 
     /// Gives up the binaries that no mapping refers to any more.
-    pub fn take_unused(&mut self) -> Vec<Rc<Binary>> {
+    pub fn take_unused(&mut self, now_ns: u64) -> Vec<Rc<Binary>> {
+        self.kept.retain(|source| source.checked_ns.get() + KEPT_NS > now_ns);
         // `by_version` holds one weak reference to each that has a file, and every source another.
         let is_unused = |binary: &mut Rc<Binary>| Rc::weak_count(binary) <= usize::from(binary.file.is_some());
         self.sources.retain(|_, source| source.strong_count() > 0);

@@ -10,7 +10,6 @@ mod go;
 mod image;
 mod section;
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -21,6 +20,7 @@ use files::Source;
 pub use files::{Binary, Files, Root, VDSO};
 pub use go::{GoFunction, GoTable};
 pub use image::{Image, Mapping};
+use rustc_hash::FxHashMap;
 pub use section::Section;
 
 use crate::procfs::{MapsLine, System};
@@ -89,7 +89,7 @@ struct Lineage {
     exited_ns: Option<u64>,
     /// It was found running after its first thread had exited, or may have.
     has_outlived_exit: bool,
-    /// Its id has gone to a process that is not followed.
+    /// It has been freed, or its id has gone to a process that is not followed.
     is_over: bool,
 }
 
@@ -98,19 +98,28 @@ pub struct Processes {
     pub files: Files,
     /// By process id, in order.
     pub news: Vec<(u32, News)>,
-    lineages: HashMap<u32, Lineage>,
+    lineages: FxHashMap<u32, Lineage>,
     /// Whether any process may turn out to be in the target, and not only descendants of known ones.
     follows_all: bool,
     /// Whether a program's files are opened only once it is sampled, and not at first sight.
-    pub is_lazy: bool,
+    is_lazy: bool,
     /// The latest period in which records were lost.
     gap_ns: Option<(u64, u64)>,
+    /// By process id, the exits that are among the changes about to be applied.
+    coming_exits: FxHashMap<u32, u64>,
 }
 
 impl Processes {
     pub fn new(system: System, follows_all: bool, max_open_files: usize) -> Self {
         let files = Files::new(system.clone(), max_open_files);
-        Self { system, files, news: Vec::new(), lineages: HashMap::new(), follows_all, is_lazy: false, gap_ns: None }
+        let (news, lineages, is_lazy, gap_ns, coming_exits) = Default::default();
+        Self { system, files, news, lineages, follows_all, is_lazy, gap_ns, coming_exits }
+    }
+
+    /// For a capture that never ends: opens a program's files only once it is sampled, and keeps common ones open.
+    pub fn spare(&mut self) {
+        self.is_lazy = true;
+        self.files.keep_those_of(&self.system.directory(1));
     }
 
     /// Follows a process whose exec is among the changes to come.
@@ -162,6 +171,22 @@ impl Processes {
     /// The root directory that a process has, or had.
     pub fn root_of(&self, pid: u32) -> Option<Arc<Root>> {
         self.lineages.get(&pid)?.programs.last()?.root.clone()
+    }
+
+    /// Looks over the changes that are next, so that `/proc` is not searched for processes that have exited since.
+    pub fn foresee(&mut self, changes: &[(u64, Change)]) {
+        let exit = |(time_ns, change): &(u64, Change)| {
+            if let Change::Exit { pid } = change { Some((*pid, *time_ns)) } else { None }
+        };
+        self.coming_exits.clear();
+        self.coming_exits.extend(changes.iter().filter_map(exit));
+    }
+
+    /// Notes that the kernel has freed the last thread of a process.
+    pub fn freed(&mut self, pid: u32, time_ns: u64) {
+        if let Some(lineage) = self.followed(pid) {
+            lineage.is_over = lineage.exited_ns.is_some_and(|exited_ns| exited_ns <= time_ns);
+        }
     }
 
     /// Applies the next change, and says whether it gave addresses of the target a new meaning.
@@ -253,8 +278,9 @@ impl Processes {
             lineage.is_announced = lineage.is_target && !self.is_lazy;
             self.news.extend(lineage.is_target.then_some((pid, News::Exec)));
             // A process that is gone already most likely kept the root that it had.
-            let root =
-                self.files.root_at(&self.system.directory(pid)).or_else(|| lineage.programs.last()?.root.clone());
+            let is_there = self.coming_exits.get(&pid).is_none_or(|&exit_ns| exit_ns < time_ns);
+            let root = is_there.then(|| self.files.root_at(&self.system.directory(pid))).flatten();
+            let root = root.or_else(|| lineage.programs.last()?.root.clone());
             lineage.programs.push(Program {
                 since_ns: time_ns,
                 complete_at_ns: time_ns,
