@@ -102,6 +102,8 @@ pub struct Layout {
     pub task_signal: u32,
     pub signal_live: u32,
     pub task_comm: u32,
+    pub task_real_parent: u32,
+    pub task_nsproxy: u32,
     pub task_in_execve: u32,
     pub task_in_execve_mask: u32,
     pub task_runtime: u32,

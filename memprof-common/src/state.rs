@@ -39,9 +39,10 @@ pub mod signal {
     pub const HALVINGS: u32 = 2;
     /// Changes when user space is about to forget Python's functions, so that they are sent again.
     pub const SCRIPT_EPOCH: u32 = 3;
-    /// When user space was last woken for a new program.
-    pub const INTRODUCED_NS: u32 = 4;
-    pub const COUNT: u32 = 5;
+    /// When user space was last woken for a new program, and for a new container.
+    pub const NEW_PROGRAM_NS: u32 = 4;
+    pub const NEW_CONTAINER_NS: u32 = 5;
+    pub const COUNT: u32 = 6;
 }
 
 /// A block this long always counts in full: user space fetches its stack if the switch did not take it.

@@ -164,6 +164,12 @@ impl Task {
     }
 
     #[inline(always)]
+    pub fn has_namespaces_of_parent(self) -> bool {
+        let namespaces = |task: Self| task.field::<u64>(setting!(layout.task_nsproxy));
+        namespaces(self) == namespaces(Self(self.field(setting!(layout.task_real_parent))))
+    }
+
+    #[inline(always)]
     pub fn name(self) -> [u8; 16] {
         self.field(setting!(layout.task_comm))
     }

@@ -148,12 +148,18 @@ pub fn send_bytes(data: *const c_void, size: usize) -> bool {
     unsafe { helper::bpf_ringbuf_output(ring.0, data.cast_mut(), size as u64, ring.wake_flags()) == 0 }
 }
 
-/// Wakes user space now, with a record that is too short to be any.
+/// Has user space look at a new program while that still runs, for its runtime, its root and its files.
+/// Says whether it did, which it does not within `pause_ns` of the time in `signal`.
 #[inline(never)]
-pub fn wake() {
-    let mut byte = 0u8;
-    // SAFETY: the helper only reads the byte.
+pub fn introduce(signal: u32, pause_ns: u64) -> bool {
+    let (now_ns, mut byte) = (now_ns(), 0u8);
+    let Some(last_ns) = SIGNALS.entry(signal).filter(|last_ns| **last_ns + pause_ns < now_ns) else {
+        return false;
+    };
+    *last_ns = now_ns;
+    // SAFETY: the helper only reads the byte, which is too short to be taken for a record.
     unsafe { helper::bpf_ringbuf_output(ring().0, (&raw mut byte).cast(), 1, BPF_RB_FORCE_WAKEUP.into()) };
+    true
 }
 
 /// Sends a notice, and says whether there was room.

@@ -8,7 +8,9 @@ use memprof_common::{Loss, Process, ThreadEnd, kind, scope, signal, slot, stage}
 
 use crate::filter;
 use crate::kernel::{Task, add, now_ns, setting};
-use crate::maps::{BLOCKS, Entry, GAPS, PROCESSES, RUNTIMES, SIGNALS, count_loss, notify, send};
+use crate::maps::{BLOCKS, Entry, GAPS, PROCESSES, RUNTIMES, SIGNALS, count_loss, introduce, notify, send};
+
+const CONTAINERS_APART_NS: u64 = 10_000_000;
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn process_fork(ctx: RawTracePointContext) -> u32 {
@@ -45,6 +47,10 @@ fn process_exec(_ctx: RawTracePointContext) -> u32 {
         let _ = RUNTIMES.remove(process.pid);
         if setting!(reports_lives) != 0 {
             notify(kind::EXEC, Some(process), 0, 0);
+        }
+        // A container's root goes with its last process.
+        if setting!(introduces) != 0 && !task.has_namespaces_of_parent() {
+            introduce(signal::NEW_CONTAINER_NS, CONTAINERS_APART_NS);
         }
     }
     0

@@ -6,16 +6,16 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{map, perf_event};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::PerfEventContext;
-use memprof_common::{Process, signal, slot};
+use memprof_common::{signal, slot};
 
 use crate::filter;
 use crate::kernel::{now_ns, setting};
-use crate::maps::{Entry, SIGNALS, read_signal, wake};
+use crate::maps::{Entry, introduce, read_signal};
 use crate::stack::{Mode, Program, Scratch};
 
-/// Most programs that end before this many samples have only one.
+/// A program that ends sooner has too few samples to be worth a waking.
 const SAMPLES_TO_INTRODUCE: u16 = 3;
-const INTRODUCTIONS_APART_NS: u64 = 500_000_000;
+const PROGRAMS_APART_NS: u64 = 250_000_000;
 
 /// Each counter's value at its previous sample on this CPU, and its overflows so far.
 #[map]
@@ -53,7 +53,8 @@ fn take(ctx: &PerfEventContext) -> Option<()> {
     (scratch.sample.enabled_ns, scratch.sample.running_ns) = (reading.enabled, reading.running);
     scratch.send_from(interrupted(ctx), ctx.as_ptr(), process);
     if setting!(introduces) != 0 && process.first_samples < SAMPLES_TO_INTRODUCE {
-        introduce(process, scratch.sample.time_ns);
+        let is_due = process.first_samples == SAMPLES_TO_INTRODUCE - 1;
+        process.first_samples += u16::from(!is_due || introduce(signal::NEW_PROGRAM_NS, PROGRAMS_APART_NS));
     }
     Some(())
 }
@@ -70,17 +71,4 @@ fn interrupted(ctx: &PerfEventContext) -> Mode {
 fn register<const INDEX: usize>(ctx: *mut bpf_perf_event_data) -> i64 {
     // SAFETY: the context starts with the interrupted registers, and the verifier checks the offset.
     unsafe { ctx.cast::<i64>().add(INDEX).read_volatile() }
-}
-
-/// Has user space look at a new program while that still runs, for its runtime, its root and its files.
-#[inline(always)]
-fn introduce(process: &mut Process, now_ns: u64) -> Option<()> {
-    if process.first_samples == SAMPLES_TO_INTRODUCE - 1 {
-        let last_ns =
-            SIGNALS.entry(signal::INTRODUCED_NS).filter(|last_ns| **last_ns + INTRODUCTIONS_APART_NS < now_ns)?;
-        *last_ns = now_ns;
-        wake();
-    }
-    process.first_samples += 1;
-    Some(())
 }

@@ -41,6 +41,23 @@ fn windows_meet_exactly_and_any_stretch_can_be_read_while_the_agent_writes() {
 }
 
 #[test]
+fn programs_that_end_between_two_readings_keep_their_names_and_pin_no_mount() {
+    let sandbox = Sandbox::default();
+    // At the defaults, all of this fits between two of the agent's timed readings.
+    sandbox.isolated(
+        "mkdir inner outer; mount -t tmpfs none outer; cp $W/split outer/deleted; cp $W/split outer/stays; agent; sleep 0.1
+         outer/deleted 0.6; rm outer/deleted; outer/stays 0.1
+         for _ in $(seq 12); do unshare -m sh -c 'mount -t tmpfs none inner; cp $W/split inner/brief; exec inner/brief 0.06'; done
+         /usr/bin/python3 -c 'import time\ndef spin():\n  while time.process_time() < 1.5: sum(range(9999))\nspin()'
+         await 'umount outer 2> /dev/null'; finish",
+    );
+    let cpu = sandbox.windows("");
+    for (program, function, share) in [("deleted", "run", 0.8), ("brief", "run", 0.7), ("python3", "spin_[j]", 0.7)] {
+        assert!(cpu.with(program).share(function) > share, "{:?}", cpu.with(program));
+    }
+}
+
+#[test]
 fn over_many_windows_brief_processes_go_by_name_and_the_total_stays() {
     let sandbox = Sandbox::default();
     sandbox

@@ -36,3 +36,18 @@ fn a_wider_interval_takes_fewer_stacks_for_the_same_total() {
     assert_close(event["samples"].as_f64().unwrap(), 40.0, 0.1);
     assert_close(event["total"].as_f64().unwrap(), output.fact("held"), 0.01);
 }
+
+#[test]
+fn threads_that_take_pages_at_once_are_counted_exactly() {
+    let sandbox = Sandbox::default();
+    let output = sandbox.run("cat $W/pages > /dev/null; memprof record -e page-alloc -- pages threads");
+    assert_close(sandbox.folded("-e page-alloc").total(), output.fact("held"), 0.002);
+}
+
+#[test]
+fn a_burst_while_memprof_cannot_run_is_sampled_more_thinly_and_not_lost() {
+    let sandbox = Sandbox::default();
+    let job = "sh -c 'kill -STOP $PPID; pages small; kill -CONT $PPID'";
+    sandbox.run(&format!("memprof record -e page-alloc -- {job}"));
+    assert!(sandbox.losses("ring-full") == 0 && sandbox.folded("-e page-alloc").share("touch_much") > 0.3);
+}

@@ -1,4 +1,5 @@
-/* pages small|huge|faults|loop|lazy: touches a known amount of memory. */
+/* pages small|huge|threads|faults|loop|lazy: touches a known amount of memory. */
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -22,6 +23,11 @@ static FRAME void touch_much(char *start) { touch(start, 256 * MIB); }
 static FRAME void touch_little(char *start) { touch(start, 64 * MIB); }
 static FRAME void release_much(char *start) { CHECK(munmap(start, 256 * MIB) == 0); }
 
+static void *touch_own(void *start) {
+    touch(start, 128 * MIB);
+    return NULL;
+}
+
 static FRAME void faulting(void) {
     char *start = reserve(MIB, MADV_NOHUGEPAGE);
     REPEAT_FOR(0.25, (touch(start, MIB), madvise(start, MIB, MADV_DONTNEED)));
@@ -39,6 +45,10 @@ static double bytes_in(const char *path, const char *key) {
         if (strncmp(line, key, strlen(key)) == 0) bytes = number(line + strlen(key)) * 1024;
     fclose(file);
     return bytes;
+}
+
+static double held_bytes(void) {
+    return bytes_in("/proc/self/smaps_rollup", "Anonymous:") + bytes_in("/proc/self/status", "VmPTE:");
 }
 
 int main(int argc, char **argv) {
@@ -66,12 +76,20 @@ int main(int argc, char **argv) {
         report("seconds", seconds_of(CLOCK_MONOTONIC) - before);
         return 0;
     }
+    if (is(argv[1], "threads")) {
+        pthread_t other;
+        CHECK(pthread_create(&other, NULL, touch_own, reserve(128 * MIB, MADV_NOHUGEPAGE)) == 0);
+        touch_own(reserve(128 * MIB, MADV_NOHUGEPAGE));
+        CHECK(pthread_join(other, NULL) == 0);
+        report("held", held_bytes());
+        return 0;
+    }
     int advice = is(argv[1], "huge") ? MADV_HUGEPAGE : MADV_NOHUGEPAGE;
     char *much = reserve(256 * MIB, advice), *little = reserve(64 * MIB, advice);
     reserve(512 * MIB, advice);
     touch_much(much);
     touch_little(little);
-    report("held", bytes_in("/proc/self/smaps_rollup", "Anonymous:") + bytes_in("/proc/self/status", "VmPTE:"));
+    report("held", held_bytes());
     report("huge", bytes_in("/proc/self/smaps_rollup", "AnonHugePages:"));
     release_much(much);
     return 0;

@@ -59,6 +59,8 @@ fn from_btf(bytes: &[u8]) -> Result<Layout> {
         task_signal: task("signal")?,
         signal_live: offset("signal_struct", "live")?,
         task_comm: task("comm")?,
+        task_real_parent: task("real_parent")?,
+        task_nsproxy: task("nsproxy")?,
         task_in_execve: in_execve / 8,
         task_in_execve_mask: 1 << (in_execve % 8),
         task_runtime: task("se.sum_exec_runtime")?,

@@ -20,6 +20,8 @@ use crate::sys::{clock, memory};
 pub const VDSO: &str = "[vdso]";
 /// A command that is run again within this time need not be opened and read again.
 const KEPT_NS: u64 = 60_000_000_000;
+/// A younger file may well be rewritten or deleted soon, so it has its names looked up and is closed without delay.
+const SETTLED_NS: u64 = 10 * KEPT_NS;
 
 /// A process's root directory. It outlives the process, whose files can then still be found.
 #[derive(Debug)]
@@ -155,18 +157,18 @@ impl Files {
             let binary = self.of_twin(source).unwrap_or_else(|| self.open(source, pid, mapping.start, mapping.end));
             source.binary.replace(Rc::downgrade(&binary));
             self.sources.insert(source.key.clone(), Rc::downgrade(source));
-            let (lasting, mount) = (
-                self.lasting_root.as_ref().map(|root| root.key),
-                binary.file.as_ref().map(|file| file.status.mount_id),
-            );
-            if lasting.is_some_and(|(root_mount, _)| source.key.root == lasting && mount == Some(root_mount)) {
-                self.kept.push(Rc::clone(source));
-            }
+            self.kept.extend(self.is_worth_keeping(source, &binary).then(|| Rc::clone(source)));
             binary
         });
         self.uses += 1;
         binary.last_use.set(self.uses);
         binary
+    }
+
+    fn is_worth_keeping(&self, source: &Source, binary: &Binary) -> bool {
+        let Some((root, file)) = self.lasting_root.as_ref().zip(binary.file.as_ref()) else { return false };
+        let is_settled = file.status.changed_ns < clock::unix_ns().saturating_sub(SETTLED_NS) as i64;
+        source.key.root == Some(root.key) && file.status.mount_id == root.key.0 && is_settled
     }
 
     /// Mappings that were seen before their file was opened have a source each. One opening serves them all.
