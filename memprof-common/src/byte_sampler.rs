@@ -6,7 +6,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-const MAX_DOUBLINGS: u32 = 12;
 /// While the interval is widened, the clock is read once in this many events.
 const EVENTS_PER_CLOCK_READ: u32 = 32;
 
@@ -16,6 +15,8 @@ pub struct Quota {
     /// A power of two; 0 for no limit.
     pub samples: u32,
     pub period_ns: u64,
+    /// Under 16.
+    pub max_doublings: u32,
 }
 
 /// What the sampler needs from its surroundings. It asks for neither on its common path.
@@ -55,7 +56,7 @@ impl ByteSampler {
         if value != 0 && quota.samples != 0 {
             self.end_period(dice.now_ns(), quota);
             self.samples += 1;
-            if self.samples.is_multiple_of(quota.samples) && self.doublings < MAX_DOUBLINGS {
+            if self.samples.is_multiple_of(quota.samples) && self.doublings < quota.max_doublings {
                 self.doublings += 1;
             }
         }
@@ -107,7 +108,7 @@ mod tests {
     const PAGE: u64 = 4096;
     const INTERVAL: u64 = 256 << 10;
 
-    const NEVER: Quota = Quota { samples: 0, period_ns: 100_000_000 };
+    const NEVER: Quota = Quota { samples: 0, period_ns: 100_000_000, max_doublings: 12 };
 
     struct Fake {
         state: u64,

@@ -16,9 +16,10 @@ use crate::stack::{Program, Scratch};
 const MIGRATE_MOVABLE: u64 = 1;
 /// Of a larger block, only this many words' worth of pages is followed.
 const MAX_WORDS: u64 = 33;
-const CPU_QUOTA: Quota = Quota { samples: 64, period_ns: 100_000_000 };
-/// A leak of a mebibyte a minute stays within it.
-const SITE_QUOTA: Quota = Quota { samples: 16, period_ns: 180_000_000_000 };
+const CPU_QUOTA: Quota = Quota { samples: 64, period_ns: 100_000_000, max_doublings: 12 };
+/// A leak of a mebibyte a minute stays within it. A sample that is live at some moment counts in full, however
+/// little its site holds, so at the default interval none grows past 32 MiB.
+const SITE_QUOTA: Quota = Quota { samples: 16, period_ns: 180_000_000_000, max_doublings: 7 };
 /// Short-lived commands take pages at so many sites that none reaches its quota, and they hold no slow leak.
 const YOUTH_NS: u64 = 1_000_000_000;
 const YOUNG_INTERVALS: u64 = 4;

@@ -25,84 +25,87 @@ fn busy_host(busy: &str) -> String {
     )
 }
 
-/// The busy programs take and free pages all the time.
+/// Busy programs that take and free pages all the time.
+fn churn() -> String {
+    format!("/usr/bin/python3 $SOURCES/records.py 100000 > /dev/null & (while :; do {SQLITE} > /dev/null; done) &")
+}
+
+/// One agent at a time, since a second would find the kernel's caches warmed by the first.
 pub fn cost() {
-    let sandbox = Sandbox::default();
-    watch(
-        &sandbox,
-        &format!(
-            "/usr/bin/python3 $SOURCES/records.py 100000 > /dev/null & (while :; do {SQLITE} > /dev/null; done) &"
-        ),
-    );
-    history(&sandbox);
-}
-
-/// The busy programs work in memory that they have.
-pub fn steady() {
-    watch(&Sandbox::default(), "for _ in 1 2; do xz -3 < /dev/urandom > /dev/null & done");
-}
-
-/// The agents watch the same minutes.
-fn watch(sandbox: &Sandbox, busy: &str) {
-    let other = Sandbox::default();
-    let _sinks = [sandbox.sink("pyroscope"), other.sink("otlp")];
-    let pushes = [
-        "",
-        &format!("--pyroscope http://{}", sandbox.read("address")),
-        &format!("--otlp http://{}", other.read("address")),
-        "-e cpu",
-    ];
-    let starts: String = (0..)
-        .zip(pushes)
-        .map(|(number, push)| format!("memprof agent --dir d{number} {push} 2> log{number} & A=\"$A $!\"; sleep 1\n"))
-        .collect();
-    // Timing the BPF programs slows them, so that gets a stretch of its own.
-    let output = sandbox.isolated(&format!(
-        "{METERS}{}\n{starts} each() {{ n=0; for pid in $A; do echo $1$2$n $($1 $pid); n=$((n + 1)); done; }}
-         sleep 65; each own 0; sleep {}; each own 1; echo processes $(ls -d /proc/[0-9]* | wc -l)
-         was=$(sysctl -n kernel.bpf_stats_enabled); trap \"sysctl -qw kernel.bpf_stats_enabled=$was\" EXIT
-         sysctl -qw kernel.bpf_stats_enabled=1; each bpf 0; sleep 10; each bpf 1",
-        busy_host(busy),
-        60 * WINDOWS
-    ));
-    let cpus = std::thread::available_parallelism().unwrap().get() as f64;
-    let share = |meter: &str, number: usize, seconds: usize| {
-        (output.fact(&format!("{meter}1{number}")) - output.fact(&format!("{meter}0{number}")))
-            / 1e7
-            / seconds as f64
-            / cpus
-    };
+    let sandboxes = [Sandbox::default(), Sandbox::default()];
     header(&[
-        "agent",
-        "its processes, of the machine's CPU",
-        "over no push",
+        "load",
+        "its processes",
         "its BPF programs",
+        "together",
         "memory with maps",
         "disk a day",
+        "pages a minute",
     ]);
-    for (number, name) in ["no push", "`--pyroscope`", "`--otlp`", "`-e cpu`"].into_iter().enumerate() {
+    let steady = "for _ in 1 2; do xz -3 < /dev/urandom > /dev/null & done".to_owned();
+    for ((name, busy), sandbox) in [("steady", steady), ("churn", churn())].into_iter().zip(&sandboxes) {
+        let cost = watch(sandbox, &busy, &[""]).remove(0);
+        let allocated = sandbox.json("memprof info last --json")["events"][1]["total"].as_f64().unwrap();
+        let shares = [cost.own, cost.bpf, cost.own + cost.bpf].map(|share| format!("{share:.3}%"));
+        row(&[&[name.to_owned()][..], &shares, &cost.sizes, &[format!("{:.0} MiB", allocated / MIB)]].concat());
+    }
+    history(&sandboxes[1]);
+}
+
+/// The agents watch the same minutes of churn.
+pub fn variants() {
+    let (sandbox, other) = (Sandbox::default(), Sandbox::default());
+    let _sinks = [sandbox.sink("pyroscope"), other.sink("otlp")];
+    let [pyroscope, otlp] = [("pyroscope", &sandbox), ("otlp", &other)]
+        .map(|(flag, sink)| format!("--{flag} http://{}", sink.read("address")));
+    let costs = watch(&sandbox, &churn(), &["", &pyroscope, &otlp, "-e cpu"]);
+    header(&["agent", "its processes", "over the defaults", "its BPF programs", "memory with maps", "disk a day"]);
+    for (name, cost) in ["defaults", "`--pyroscope`", "`--otlp`", "`-e cpu`"].into_iter().zip(&costs) {
+        let cpu =
+            [format!("{:.3}%", cost.own), format!("{:.2}x", cost.own / costs[0].own), format!("{:.3}%", cost.bpf)];
+        row(&[&[name.to_owned()][..], &cpu, &cost.sizes].concat());
+    }
+    let window = sandbox.run("memprof push last --pyroscope http://$(cat address)").stderr;
+    let series: std::collections::BTreeSet<_> =
+        sandbox.received().iter().map(|profile| format!("{}{}", profile["labels"], profile["type"])).collect();
+    println!("\n{} series. One window: {window}", series.len());
+}
+
+struct Cost {
+    /// In percent of the machine's CPU time.
+    own: f64,
+    bpf: f64,
+    /// Memory, and disk a day.
+    sizes: [String; 2],
+}
+
+/// Runs an agent with each of these flags on a busy host. The first one's last window is left in `last`.
+fn watch(sandbox: &Sandbox, busy: &str, flags: &[&str]) -> Vec<Cost> {
+    let start =
+        |(number, flags)| format!("memprof agent --dir d{number} {flags} 2> log{number} & A=\"$A $!\"; sleep 1\n");
+    let output = sandbox.isolated(&format!(
+        "{METERS}{}\n{} each() {{ n=0; for pid in $A; do echo own$1$n $(own $pid); echo bpf$1$n $(bpf $pid); n=$((n + 1)); done; }}
+         was=$(sysctl -n kernel.bpf_stats_enabled); trap \"sysctl -qw kernel.bpf_stats_enabled=$was\" EXIT
+         sysctl -qw kernel.bpf_stats_enabled=1; sleep 65; each 0; sleep {}; each 1
+         test $(ls -d /proc/[0-9]* | wc -l) -gt 200; cp $(ls d0/*ms.memprof | tail -1) last",
+        busy_host(busy),
+        flags.iter().enumerate().map(start).collect::<String>(),
+        60 * WINDOWS
+    ));
+    let cpu_seconds = (std::thread::available_parallelism().unwrap().get() * 60 * WINDOWS) as f64;
+    let cost = |number: usize| {
+        let [own, bpf] = ["own", "bpf"].map(|meter| {
+            (output.fact(&format!("{meter}1{number}")) - output.fact(&format!("{meter}0{number}"))) / 1e7 / cpu_seconds
+        });
         sandbox.run(&format!("cp log{number} log"));
         let figures = |name: &str| {
             sandbox.logged("window").iter().skip(1).map(|window| window[name].as_f64().unwrap()).collect::<Vec<_>>()
         };
-        let own = |number| share("own", number, 60 * WINDOWS);
-        row(&[
-            name.to_owned(),
-            format!("{:.3}%", own(number)),
-            format!("{:.2}x", own(number) / own(0)),
-            format!("{:.3}%", share("bpf", number, 10)),
-            format!("{:.0} MB", figures("memory_bytes").into_iter().fold(0.0, f64::max) / 1e6),
-            format!("{:.0} MB", (median(figures("bytes")) / 4096.0).ceil() * 4096.0 * 1440.0 / 1e6),
-        ]);
-    }
-    let window = sandbox
-        .run("cp $(ls d0/*ms.memprof | tail -1) last; memprof push last --pyroscope http://$(cat address)")
-        .stderr;
-    let series: std::collections::BTreeSet<_> =
-        sandbox.received().iter().map(|profile| format!("{}{}", profile["labels"], profile["type"])).collect();
-    println!("\n{} processes; {} series. One window: {window}", output.fact("processes"), series.len());
-    let allocated = sandbox.json("memprof info last --json")["events"][1]["total"].as_f64().unwrap();
-    println!("It saw {:.0} MiB of pages allocated.", allocated / MIB);
+        let (memory, window) = (figures("memory_bytes").into_iter().fold(0.0, f64::max), median(figures("bytes")));
+        let sizes = [memory, (window / 4096.0).ceil() * 4096.0 * 1440.0].map(|bytes| format!("{:.0} MB", bytes / 1e6));
+        Cost { own, bpf, sizes }
+    };
+    (0..flags.len()).map(cost).collect()
 }
 
 /// Seven days of the same few windows.
@@ -162,24 +165,39 @@ pub fn soak() {
     println!("\nThe windows hold {sampled:.1} s of CPU time, and the kernel charged {:.1} s.", output.fact("cpu"));
 }
 
+/// Beside its own churn and that of the busy host. The two times are five minutes apart, and move on by a second.
 pub fn leak() {
     let sandbox = Sandbox::default();
-    sandbox.isolated("agent; leaky 500 1 & sleep 65; now > from; sleep 360; now > to; sleep 2; finish");
-    let growth =
-        sandbox.json("memprof top d -e page-live --comm leaky --json --base-until $(cat from) --until $(cat to)");
-    header(&["function", "growth in six minutes", "beyond noise", "allocated in all"]);
-    let allocated = sandbox.windows("-e page-alloc");
-    for name in ["leak", "churn"] {
-        let total =
-            growth["functions"].as_array().unwrap().iter().find(|row| row["name"] == name).map(|row| &row["total"]);
-        let (change, is_clear) =
-            total.map_or((0.0, false), |total| (total["change"].as_f64().unwrap(), total["significant"] == true));
-        row(&[
-            name.to_owned(),
-            format!("{:+.1} MiB", change / MIB),
-            is_clear.to_string(),
-            format!("{:.0} MiB", allocated.value(name) / MIB),
-        ]);
-    }
-    println!("\n{}", sandbox.run("memprof top d -e page-live -n 3 --base-until $(cat from) --until $(cat to)").stdout);
+    sandbox.isolated(&format!(
+        "{}\nagent; leaky 500 1 & sleep 20; echo $(date +%s) > start; sleep 362; finish",
+        busy_host(&churn())
+    ));
+    let start: u64 = sandbox.read("start").trim().parse().unwrap();
+    let growth = |second: u64| {
+        let [from, to] = [second, second + 300].map(|time| format!("$(date -u -d @{time} +%FT%TZ)"));
+        let growth =
+            sandbox.json(&format!("memprof top d -e page-live --json -n 999 --base-until {from} --until {to}"));
+        let functions = growth["functions"].as_array().unwrap();
+        let rank = functions.iter().position(|row| row["name"] == "leak").unwrap();
+        (
+            rank,
+            functions[rank]["total"]["change"].as_f64().unwrap() / MIB,
+            functions[rank]["total"]["significant"] == true,
+        )
+    };
+    let pairs: Vec<_> = (start..start + 60).map(growth).collect();
+    header(&[
+        "pairs of times",
+        "the leak ranks first",
+        "beyond noise",
+        "median growth, of a true 5 MiB",
+        "churned beside it",
+    ]);
+    row(&[
+        pairs.len().to_string(),
+        pairs.iter().filter(|pair| pair.0 == 0).count().to_string(),
+        pairs.iter().filter(|pair| pair.2).count().to_string(),
+        format!("{:.2} MiB", median(pairs.iter().map(|pair| pair.1))),
+        format!("{:.0} GiB", sandbox.windows("-e page-alloc").total() / MIB / 1024.0),
+    ]);
 }

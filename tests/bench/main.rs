@@ -25,7 +25,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("gate", gate::trials),
     ("gate-smallest", gate::smallest),
     ("agent", agent::cost),
-    ("agent-steady", agent::steady),
+    ("agent-variants", agent::variants),
     ("agent-slowdown", load::under_the_agent),
     ("agent-leak", agent::leak),
     ("agent-soak", agent::soak),

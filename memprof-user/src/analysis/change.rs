@@ -74,12 +74,17 @@ pub struct Change {
     /// Scaled, if the comparison is normalised.
     pub before: f64,
     pub after: f64,
-    pub is_significant: bool,
+    /// The amount, in standard errors of the sampling.
+    pub errors: f64,
 }
 
 impl Change {
     pub fn amount(&self) -> f64 {
         self.after - self.before
+    }
+
+    pub fn is_significant(&self) -> bool {
+        self.errors > SIGNIFICANT
     }
 }
 
@@ -128,11 +133,8 @@ impl<'a> Comparison<'a> {
             if count == 0 { 0.0 } else { value as f64 * self.sample_cap.min(value as f64 / count as f64) }
         };
         let error = (variance(after) + variance(before) * self.scale.powi(2)).sqrt();
-        Change {
-            after: values[0],
-            before: values[1],
-            is_significant: (values[0] - values[1]).abs() > SIGNIFICANT * error,
-        }
+        let errors = if values[0] == values[1] { 0.0 } else { (values[0] - values[1]).abs() / error };
+        Change { after: values[0], before: values[1], errors }
     }
 
     pub fn overall(&self) -> Change {
@@ -145,6 +147,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// The functions of either recording: first those that changed beyond noise, the largest change of their own first.
+    /// Among the others the clearest come first, since one coarse sample can outweigh a slow and steady change.
     pub fn functions(&self, with_inlined: bool) -> Vec<Row<'a>> {
         let mut shares = BTreeMap::<(&str, Kind), [Share; 2]>::new();
         for (side, (recording, event)) in [self.after, self.before].into_iter().enumerate() {
@@ -163,8 +166,10 @@ impl<'a> Comparison<'a> {
             total: self.change(shares.map(|share| share.total)),
         };
         let mut rows: Vec<_> = shares.into_iter().map(row).collect();
-        let size = |change: Change| if change.is_significant { change.amount().abs() as u64 } else { 0 };
-        rows.sort_by_key(|row| std::cmp::Reverse((size(row.own), size(row.total), row.own.amount().abs() as u64)));
+        let size = |change: Change| if change.is_significant() { change.amount().abs() as u64 } else { 0 };
+        rows.sort_by_key(|row| {
+            std::cmp::Reverse((size(row.own), size(row.total), row.own.errors.to_bits(), row.own.amount().abs() as u64))
+        });
         rows
     }
 }

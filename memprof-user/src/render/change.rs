@@ -24,7 +24,7 @@ fn percent(change: Change) -> f64 {
 
 fn relative(change: Change) -> String {
     match change {
-        Change { is_significant: false, .. } => "~".to_owned(),
+        _ if !change.is_significant() => "~".to_owned(),
         Change { before: 0.0, .. } => "new".to_owned(),
         Change { after: 0.0, .. } => "gone".to_owned(),
         _ => format!("{:+}%", percent(change)),
@@ -51,7 +51,7 @@ pub fn graph(comparison: &Comparison<'_>, by_thread: bool) -> io::Result<String>
         legend: legend([format!("-{FULL_PERCENT}%"), "0".to_owned(), format!("+{FULL_PERCENT}%")]),
     };
     graph.draw(|node| match comparison.change(node.total) {
-        change if change.is_significant => {
+        change if change.is_significant() => {
             (format!("[{}] ", relative(change)), color(0.5 + percent(change) / FULL_PERCENT / 2.0))
         }
         _ => (String::new(), GREY),
@@ -90,7 +90,7 @@ pub fn text(comparison: &Comparison<'_>, with_inlined: bool, limit: usize) -> St
 pub fn json(comparison: &Comparison<'_>, with_inlined: bool, limit: usize) -> Value {
     let change = |change: Change| {
         let [before, after, amount] = [change.before, change.after, change.amount()].map(|value| value.round() as i64);
-        json!({"before": before, "after": after, "change": amount, "significant": change.is_significant})
+        json!({"before": before, "after": after, "change": amount, "significant": change.is_significant()})
     };
     let function = |row: &Row<'_>| json!({"name": row.name, "kind": row.kind, "self": change(row.own), "total": change(row.total)});
     let (event, functions) =
