@@ -14,6 +14,8 @@ pub struct Process {
     pub is_threaded: u8,
     /// How often its present program has been sampled, until user space has been woken for it.
     pub first_samples: u16,
+    /// Stands for the root directory that user space knows it to have.
+    pub root: u64,
     /// Since boot, as `/proc` has it.
     pub start_ns: u64,
     /// Exact bytes of pages that it allocated, and that it freed.
@@ -73,6 +75,6 @@ impl Block {
 /// Room for a kernel symbol's name and its module's.
 pub const KERNEL_NAME_BYTES: usize = 576;
 
-const _: () = assert!(size_of::<Process>() == 48);
+const _: () = assert!(size_of::<Process>() == 56);
 const _: () = assert!(size_of::<Count>() == 16);
 const _: () = assert!(size_of::<Block>() == 16);

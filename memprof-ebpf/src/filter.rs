@@ -63,20 +63,21 @@ fn adopt(task: Task, unconditionally: bool) -> Option<&'static mut Process> {
     }
     let kernel_pid = task.kernel_pid();
     // Another thread of the process may have been quicker, and has then counted into its entry.
-    enrol(leader, kernel_pid, true, BPF_NOEXIST.into());
+    let process = enrol(leader, kernel_pid, true, BPF_NOEXIST.into());
     // A later process with the same id is not the one that was meant.
     let _ = LISTED.remove(pid);
-    PROCESSES.entry(kernel_pid)
+    process
 }
 
-/// Enters a process into the target, and says whether it is there now.
+/// Enters a process into the target, and returns it if it is there now.
 #[inline(never)]
-pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> bool {
+pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> Option<&'static mut Process> {
     let process = Process {
         pid: leader.tid(),
         active: active.into(),
         is_threaded: (leader.live_threads() != 1 || leader.is_exiting()).into(),
         first_samples: 0,
+        root: leader.root(),
         start_ns: leader.start_since_boot_ns(),
         page_bytes: [0; 2],
         name: leader.name(),
@@ -84,8 +85,9 @@ pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> bool {
     if let Some(may_be) = MAY_BE_LAUNCHED.entry(kernel_pid % PID_SLOTS) {
         *may_be = 1;
     }
-    let entered = PROCESSES.insert(kernel_pid, process, flags).is_ok() || PROCESSES.entry(kernel_pid).is_some();
-    if !entered {
+    let _ = PROCESSES.insert(kernel_pid, process, flags);
+    let entered = PROCESSES.entry(kernel_pid);
+    if entered.is_none() {
         count_loss(Loss::ProcessTableFull, slot::CPU, 0);
     }
     entered

@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::bindings::task_struct;
 use aya_ebpf::helpers::generated as helper;
-use memprof_common::{Dice, Memory, Settings};
+use memprof_common::{Dice, Memory, Settings, mix};
 
 #[unsafe(no_mangle)]
 // SAFETY: `Settings` is plain integers.
@@ -163,10 +163,14 @@ impl Task {
         self.live_threads() == 0
     }
 
+    /// A hash of its root directory's mount and entry; 0 where that is of no interest.
     #[inline(always)]
-    pub fn has_namespaces_of_parent(self) -> bool {
-        let namespaces = |task: Self| task.field::<u64>(setting!(layout.task_nsproxy));
-        namespaces(self) == namespaces(Self(self.field(setting!(layout.task_real_parent))))
+    pub fn root(self) -> u64 {
+        if setting!(introduces) == 0 {
+            return 0;
+        }
+        let [mount, entry]: [u64; 2] = read(self.field(setting!(layout.task_fs)), setting!(layout.fs_root));
+        mix(mix(0, mount), entry) >> 32
     }
 
     #[inline(always)]

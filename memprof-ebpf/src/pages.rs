@@ -24,6 +24,8 @@ const SITE_QUOTA: Quota = Quota { samples: 16, period_ns: 180_000_000_000, max_d
 const YOUTH_NS: u64 = 1_000_000_000;
 const YOUNG_INTERVALS: u64 = 4;
 const ONE_IN_A_CROWD: u32 = 8;
+/// Heavier samples are few, and would grow too coarse.
+const MAX_THINNED_BYTES: u64 = 4 << 20;
 
 /// One sampler for allocations and one for frees, then the same for young processes. All processes share them, so
 /// that one which allocates less than an interval in its whole life still has its fair chance.
@@ -210,11 +212,11 @@ extern "C" fn pass_site(direction: u32, site: u64, bytes: u64) -> u64 {
     )
 }
 
-/// A burst of pages can fill a ring before user space gets a CPU. Fewer and heavier samples leave room, and lose nothing.
+/// A burst of pages can fill a ring before user space gets a CPU. Fewer and heavier samples leave room.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn pass_crowd(bytes: u64) -> u64 {
-    if ring().filled_bytes() < setting!(crowded_bytes) {
+    if bytes > MAX_THINNED_BYTES || ring().filled_bytes() < setting!(crowded_bytes) {
         bytes
     } else if KernelDice.random().is_multiple_of(ONE_IN_A_CROWD) {
         bytes * u64::from(ONE_IN_A_CROWD)

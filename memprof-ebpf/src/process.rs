@@ -10,13 +10,15 @@ use crate::filter;
 use crate::kernel::{Task, add, now_ns, setting};
 use crate::maps::{BLOCKS, Entry, GAPS, PROCESSES, RUNTIMES, SIGNALS, count_loss, introduce, notify, send};
 
-const CONTAINERS_APART_NS: u64 = 10_000_000;
+const CONTAINERS_APART_NS: u64 = 1_000_000;
 
-#[raw_tracepoint(tracepoint = "sched_process_fork")]
+/// Not at `sched_process_fork`, which io_uring's threads go without.
+#[raw_tracepoint(tracepoint = "task_newtask")]
 fn process_fork(ctx: RawTracePointContext) -> u32 {
-    let (parent, child) = (Task(ctx.arg(0)), Task(ctx.arg(1)));
+    let (parent, child) = (Task::current(), Task(ctx.arg(0)));
     let kernel_pid = child.kernel_pid();
-    if child.kernel_tid() != kernel_pid {
+    // A new CPU's idle thread has the id 0.
+    if child.kernel_tid() != kernel_pid || kernel_pid == 0 {
         if let Some(process) = PROCESSES.entry(kernel_pid) {
             process.is_threaded = 1;
         }
@@ -27,10 +29,16 @@ fn process_fork(ctx: RawTracePointContext) -> u32 {
         report_end(Task(0), stage::PROCESS_FREED, earlier);
         let _ = PROCESSES.remove(kernel_pid);
     }
-    let inherits = filter::current().is_some();
+    let root = filter::current().map(|parent| parent.root);
     let launched = setting!(scope) == scope::COMMAND && parent.tid() == setting!(launcher_tid);
-    if (inherits || launched) && !filter::enrol(child, kernel_pid, inherits, BPF_ANY.into()) && setting!(logs) != 0 {
-        warn!(&ctx, "no room to follow process {}", kernel_pid);
+    if root.is_none() && !launched {
+        return 0;
+    }
+    match filter::enrol(child, kernel_pid, root.is_some(), BPF_ANY.into()) {
+        // The parent may have changed its root since user space last looked.
+        Some(process) => process.root = root.unwrap_or(process.root),
+        None if setting!(logs) != 0 => warn!(&ctx, "no room to follow process {}", kernel_pid),
+        None => {}
     }
     0
 }
@@ -49,8 +57,9 @@ fn process_exec(_ctx: RawTracePointContext) -> u32 {
             notify(kind::EXEC, Some(process), 0, 0);
         }
         // A container's root goes with its last process.
-        if setting!(introduces) != 0 && !task.has_namespaces_of_parent() {
-            introduce(signal::NEW_CONTAINER_NS, CONTAINERS_APART_NS);
+        let root = task.root();
+        if root != process.root && introduce(signal::NEW_CONTAINER_NS, CONTAINERS_APART_NS) {
+            process.root = root;
         }
     }
     0

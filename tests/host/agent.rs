@@ -47,7 +47,7 @@ fn programs_that_end_between_two_readings_keep_their_names_and_pin_no_mount() {
     sandbox.isolated(
         "mkdir inner outer; mount -t tmpfs none outer; cp $W/split outer/deleted; cp $W/split outer/stays; agent; sleep 0.1
          outer/deleted 0.6; rm outer/deleted; outer/stays 0.1
-         for _ in $(seq 12); do unshare -m sh -c 'mount -t tmpfs none inner; cp $W/split inner/brief; exec inner/brief 0.06'; done
+         for _ in $(seq 12); do unshare -mpf sh -c 'mount -t tmpfs none inner; cp $W/split inner/brief; exec inner/brief 0.06'; done
          /usr/bin/python3 -c 'import time\ndef spin():\n  while time.process_time() < 1.5: sum(range(9999))\nspin()'
          await 'umount outer 2> /dev/null'; finish",
     );

@@ -21,9 +21,13 @@ enum Half {
     Length(Woke),
 }
 
-/// By thread and by the time at which the block began.
 #[derive(Default)]
-pub struct Blocks(HashMap<(u32, u64), Half>);
+pub struct Blocks {
+    /// By thread and by the time at which the block began.
+    halves: HashMap<(u32, u64), Half>,
+    /// The sum of the long blocks, which are measured and not sampled.
+    pub long_ns: u64,
+}
 
 impl Blocks {
     pub fn began(&mut self, sample: &Sample, key: Key, collector: &mut Collector) {
@@ -31,17 +35,19 @@ impl Blocks {
     }
 
     pub fn ended(&mut self, woke: &Woke, collector: &mut Collector) {
+        let length_ns = woke.time_ns.saturating_sub(woke.since_ns);
+        self.long_ns = self.long_ns.saturating_add(if length_ns >= LONG_BLOCK_NS { length_ns } else { 0 });
         self.join((woke.kernel_tid, woke.since_ns), Half::Length(*woke), collector);
     }
 
     fn join(&mut self, block: (u32, u64), half: Half, collector: &mut Collector) {
-        match self.0.entry(block) {
+        match self.halves.entry(block) {
             Entry::Vacant(entry) => drop(entry.insert(half)),
             Entry::Occupied(entry) => match (entry.remove(), half) {
                 (Half::Stack(key, from_ns), Half::Length(woke)) | (Half::Length(woke), Half::Stack(key, from_ns)) => {
                     spread(&key, from_ns, &woke, collector)
                 }
-                (first, _) => drop(self.0.insert(block, first)),
+                (first, _) => drop(self.halves.insert(block, first)),
             },
         }
     }
@@ -55,7 +61,7 @@ impl Blocks {
             open.insert((kernel_tid, since_ns));
             if is_final {
                 self.ended(&woke, collector);
-            } else if let Some(Half::Stack(key, from_ns)) = self.0.get_mut(&(kernel_tid, since_ns))
+            } else if let Some(Half::Stack(key, from_ns)) = self.halves.get_mut(&(kernel_tid, since_ns))
                 && since_ns + LONG_BLOCK_NS <= end_ns
             {
                 spread(key, std::mem::replace(from_ns, end_ns), &woke, collector);
@@ -66,7 +72,7 @@ impl Blocks {
             Half::Stack(_, from_ns) => !open.contains(block) && *from_ns < collector.start_ns,
             Half::Length(woke) => is_final || woke.time_ns + LONG_BLOCK_NS < end_ns,
         };
-        for (_, half) in self.0.extract_if(is_stale).collect::<Vec<_>>() {
+        for (_, half) in self.halves.extract_if(is_stale).collect::<Vec<_>>() {
             if let Half::Length(woke @ Woke { value: 1.., .. }) = half {
                 collector.ledger.lose(Loss::BlockMissed, 1);
                 spread(&collector.lost(slot::OFF_CPU), woke.since_ns, &woke, collector);

@@ -148,13 +148,14 @@ impl Capture {
         self.command.iter_mut().for_each(|command| command.note_descendants(&self.system, survivors.iter().copied()));
 
         let mut run = self.wind_up(end_ns, true);
-        let Pipeline { cpus, mut collector, scheduling, heap, .. } = self.pipeline;
+        let Pipeline { cpus, mut collector, scheduling, heap, blocks, .. } = self.pipeline;
         let members = || self.options.target.members(&self.system).into_iter().chain(survivors).collect();
-        let (sums, charged_ns) = scheduling.and_then(|sums| sums.finish(&members(), end_ns)).unzip();
+        // A process may have spent part of its time outside a cgroup, so there its samples and its sums differ.
+        let is_comparable = !matches!(self.options.target, Target::Cgroup(_));
+        let seen_blocked_ns = if is_comparable { blocks.long_ns } else { 0 };
+        let (sums, charged_ns) = scheduling.and_then(|sums| sums.finish(&members(), end_ns, seen_blocked_ns)).unzip();
         run.scheduling = sums;
-        // A process may have spent part of its time outside a cgroup.
-        collector.charged_ns =
-            charged_ns.filter(|_| !matches!(self.options.target, Target::Cgroup(_))).unwrap_or_default();
+        collector.charged_ns = charged_ns.filter(|_| is_comparable).unwrap_or_default();
         collector.events_mut().iter_mut().for_each(|spec| spec.event.ran_share = cpus.ran_share(spec.slot));
         // Closing a perf event waits for the kernel, and nothing else has to wait for that.
         let _ = std::thread::Builder::new().spawn(move || drop(cpus));

@@ -172,6 +172,8 @@ impl Collector {
         self.stacks.runtimes.tidy(now_ns);
         self.processes.forget_before(now_ns.saturating_sub(HISTORY_NS));
         self.stacks.release(&self.processes.files.take_unused(now_ns), &mut self.ledger);
+        // Nothing keeps a file that is not running from being overwritten.
+        self.processes.files.idle().for_each(|binary| self.stacks.places.ask_for_names_in(binary, &mut self.ledger));
     }
 
     /// Takes all that has been added. The next window starts where `run` ends.

@@ -222,7 +222,7 @@ impl Capture {
     /// The periodic work. Says whether the set of descriptors has changed.
     fn tick(&mut self) -> bool {
         let (now_ns, slots) = (clock::monotonic_ns(), self.slots());
-        let is_tidying = now_ns - self.tidied_ns + self.pace.tick_ns / 2 >= self.pace.tidy_ns;
+        let is_tidying = now_ns - self.tidied_ns + self.tick_ns() / 2 >= self.pace.tidy_ns;
         self.read_system(now_ns, self.pace.system_ns, is_tidying);
         let pipeline = &mut self.pipeline;
         if self.options.has(slot::OFF_CPU) && pipeline.needs_sweep(now_ns) {
@@ -242,6 +242,11 @@ impl Capture {
             self.tidied_ns = now_ns;
         }
         cpus_changed
+    }
+
+    fn tick_ns(&self) -> u64 {
+        let is_brisk = self.pipeline.collector.stacks.runtimes.follow_a_file();
+        if is_brisk { self.pace.tick_ns.min(pace::SECOND) } else { self.pace.tick_ns }
     }
 
     fn slots(&self) -> Vec<u32> {

@@ -7,7 +7,7 @@ pub const SHORT_REST: Duration = Duration::from_millis(2);
 /// Up to this rate, waking every second would cost more than the samples do. A new program still wakes it at once.
 const SLOW_HZ: u64 = 25;
 const MS: u64 = 1_000_000;
-const SECOND: u64 = 1000 * MS;
+pub const SECOND: u64 = 1000 * MS;
 
 #[derive(Clone, Copy)]
 pub struct Pace {

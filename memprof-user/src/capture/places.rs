@@ -152,6 +152,11 @@ impl Places {
         self.take_names(if binaries.is_empty() { usize::MAX } else { MAX_WAITING_FILES }, ledger);
     }
 
+    /// Has the places in one binary named, in the background.
+    pub fn ask_for_names_in(&mut self, binary: u32, ledger: &mut Ledger) {
+        self.open.entry(binary).and_modify(|open| open.ask(&mut self.namer, self.detail, true, ledger));
+    }
+
     /// Has every place named, in the background. Unless that `is_final`, they get cheap names for now.
     pub fn ask_for_names(&mut self, is_final: bool, ledger: &mut Ledger) {
         let detail = if is_final { self.detail } else { Detail::Functions };

@@ -116,8 +116,8 @@ impl Capture {
                 }
                 () = sleep_until(census_at) => self.due[1] = (census_at + self.take_census()).max(Instant::now()),
                 () = sleep_until(tick_at) => {
-                    self.due[0] = (tick_at + Duration::from_nanos(self.pace.tick_ns)).max(Instant::now());
                     more = self.drain();
+                    self.due[0] = (tick_at + Duration::from_nanos(self.tick_ns())).max(Instant::now());
                     if self.tick() {
                         changes = Watch::new(self.pipeline.cpus.descriptors())?;
                     }

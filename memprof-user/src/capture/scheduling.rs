@@ -97,7 +97,12 @@ impl SchedulingSums {
     }
 
     /// The sums, and how long each process ran. `None` on a kernel that does not keep these figures.
-    pub fn finish(mut self, members: &BTreeSet<u32>, end_ns: u64) -> Option<(Scheduling, Charged)> {
+    pub fn finish(
+        mut self,
+        members: &BTreeSet<u32>,
+        end_ns: u64,
+        seen_blocked_ns: u64,
+    ) -> Option<(Scheduling, Charged)> {
         self.system.thread_times(std::process::id(), std::process::id())?;
         let exiting: BTreeSet<u32> = self.exiting.values().map(|exit| exit.tid).collect();
         let (system, duration_ns) = (self.system.clone(), end_ns.saturating_sub(self.start_ns));
@@ -119,6 +124,9 @@ impl SchedulingSums {
         let throttled_ns =
             self.throttled_ns.values().map(|(first, latest)| latest.saturating_sub(*first)).reduce(|a, b| a + b);
         let blocked_ns = self.lived_ns.saturating_sub(ran_ns + waited_ns);
+        // From 6.12 on, Linux counts a sleep as waiting for a CPU if it moves the thread before dequeueing it.
+        let slept_ns = seen_blocked_ns.saturating_sub(blocked_ns).min(waited_ns);
+        let (waited_ns, blocked_ns) = (waited_ns - slept_ns, blocked_ns + slept_ns);
         Some((Scheduling { ran_ns, waited_ns, throttled_ns, blocked_ns }, self.ran_ns))
     }
 }

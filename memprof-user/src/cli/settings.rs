@@ -41,14 +41,17 @@ impl File {
     }
 
     pub fn error(&self, at: usize, message: impl std::fmt::Display) -> anyhow::Error {
-        let line = self.text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
-        anyhow!("{}, line {line}: {message}", self.path.display())
+        anyhow!("{}, line {}: {message}", self.path.display(), self.lines_before(at) + 1)
+    }
+
+    fn lines_before(&self, at: usize) -> usize {
+        self.text.bytes().take(at).filter(|&byte| byte == b'\n').count()
     }
 
     pub fn table(&self) -> Result<DeTable<'_>> {
         DeTable::parse(&self.text).map(Spanned::into_inner).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
-            let line = self.text.lines().nth(self.text.bytes().take(at).filter(|&byte| byte == b'\n').count());
+            let line = self.text.lines().nth(self.lines_before(at));
             let shown = crate::render::text::clipped(line.unwrap_or_default().trim(), 60);
             let remedy = if shown.contains('\u{a0}') {
                 "It has a non-breaking space; type a plain one"

@@ -20,7 +20,7 @@ use crate::sys::{clock, memory};
 pub const VDSO: &str = "[vdso]";
 /// A command that is run again within this time need not be opened and read again.
 const KEPT_NS: u64 = 60_000_000_000;
-/// A younger file may well be rewritten or deleted soon, so it has its names looked up and is closed without delay.
+/// A younger file may well be rewritten or deleted soon, and is not worth holding on to.
 const SETTLED_NS: u64 = 10 * KEPT_NS;
 
 /// A process's root directory. It outlives the process, whose files can then still be found.
@@ -168,7 +168,8 @@ impl Files {
     fn is_worth_keeping(&self, source: &Source, binary: &Binary) -> bool {
         let Some((root, file)) = self.lasting_root.as_ref().zip(binary.file.as_ref()) else { return false };
         let is_settled = file.status.changed_ns < clock::unix_ns().saturating_sub(SETTLED_NS) as i64;
-        source.key.root == Some(root.key) && file.status.mount_id == root.key.0 && is_settled
+        let is_it = |other: &Option<Arc<Root>>| other.as_ref().is_some_and(|other| other.key == root.key);
+        is_it(&source.root) && is_it(&binary.root) && file.status.mount_id == root.key.0 && is_settled
     }
 
     /// Mappings that were seen before their file was opened have a source each. One opening serves them all.
@@ -218,6 +219,14 @@ impl Files {
     /// Gives up the binaries that were pushed out by newer ones.
     pub fn take_evicted(&mut self) -> Vec<Rc<Binary>> {
         std::mem::take(&mut self.evicted)
+    }
+
+    /// The binaries that are open only because they are kept.
+    pub fn idle(&self) -> impl Iterator<Item = u32> {
+        let unmapped = self.kept.iter().filter(|source| Rc::strong_count(source) == 1);
+        let binaries = unmapped.filter_map(|source| source.binary.borrow().upgrade());
+        // Its source, and `by_version`.
+        binaries.filter(|binary| Rc::weak_count(binary) == 2).map(|binary| binary.id)
     }
 
     /// Gives up the binaries that no mapping refers to any more.

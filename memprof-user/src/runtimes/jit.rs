@@ -171,6 +171,10 @@ impl Jits {
         }
     }
 
+    pub fn follow_a_file(&self) -> bool {
+        self.by_pid.values().flatten().any(|jit| jit.file.is_some() && jit.has_samples)
+    }
+
     /// For a process that is gone.
     pub fn retire(&mut self, pid: u32, notes: &mut BTreeSet<String>) {
         if let Some(mut jit) = self.by_pid.remove(&pid).flatten() {

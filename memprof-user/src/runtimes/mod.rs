@@ -153,6 +153,11 @@ impl Runtimes {
         self.jits.ticket(pid, address, time_ns, || processes.root_of(pid), &mut self.notes)
     }
 
+    /// Whether some process's names come from a file whose lines have no times, and which is best read often.
+    pub fn follow_a_file(&self) -> bool {
+        self.jits.follow_a_file()
+    }
+
     pub fn tidy(&mut self, now_ns: u64) {
         self.jits.tidy(now_ns, &mut self.notes);
     }
