@@ -9,9 +9,7 @@ pub struct Process {
     /// Its id in memprof's PID namespace.
     pub pid: u32,
     /// 0 for the launched command until its exec: before that it runs memprof's code.
-    pub active: u8,
-    /// Not 0 once it has had a second thread. Until then, its counts need no atomic addition.
-    pub is_threaded: u8,
+    pub active: u16,
     /// How often its present program has been sampled, until user space has been woken for it.
     pub first_samples: u16,
     /// Stands for the root directory that user space knows it to have.

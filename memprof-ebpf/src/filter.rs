@@ -75,7 +75,6 @@ pub fn enrol(leader: Task, kernel_pid: u32, active: bool, flags: u64) -> Option<
     let process = Process {
         pid: leader.tid(),
         active: active.into(),
-        is_threaded: (leader.live_threads() != 1 || leader.is_exiting()).into(),
         first_samples: 0,
         root: leader.root(),
         start_ns: leader.start_since_boot_ns(),

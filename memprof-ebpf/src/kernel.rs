@@ -152,15 +152,10 @@ impl Task {
         self.field(setting!(layout.task_start_boottime))
     }
 
-    /// The threads of its process that have not begun to exit.
-    #[inline(always)]
-    pub fn live_threads(self) -> u32 {
-        read(self.field(setting!(layout.task_signal)), setting!(layout.signal_live))
-    }
-
+    /// Whether every thread of its process has begun to exit.
     #[inline(always)]
     pub fn is_last_to_exit(self) -> bool {
-        self.live_threads() == 0
+        read::<u32>(self.field(setting!(layout.task_signal)), setting!(layout.signal_live)) == 0
     }
 
     /// A hash of its root directory's mount and entry; 0 where that is of no interest.

@@ -156,13 +156,7 @@ fn count(
     }
     let direction = slot - slot::PAGE_ALLOC;
     let bytes = setting!(page_size) << (ctx.arg::<u64>(1) & 31);
-    let total = &mut process.page_bytes[direction as usize];
-    // An atomic addition waits for all earlier stores, and was a third of this program's time.
-    if process.is_threaded == 0 {
-        *total = load(total) + bytes;
-    } else {
-        add(total, bytes);
-    }
+    add(&mut process.page_bytes[direction as usize], bytes);
     let mut value = pass_cpu(direction, interval(direction), bytes);
     if value != 0 && setting!(page_widening) == widening::BY_SITE && since_boot_ns() < process.start_ns + YOUTH_NS {
         value = pass_cpu(2 + direction, interval(direction) * YOUNG_INTERVALS, value);

@@ -12,16 +12,11 @@ use crate::maps::{BLOCKS, Entry, GAPS, PROCESSES, RUNTIMES, SIGNALS, count_loss,
 
 const CONTAINERS_APART_NS: u64 = 1_000_000;
 
-/// Not at `sched_process_fork`, which io_uring's threads go without.
-#[raw_tracepoint(tracepoint = "task_newtask")]
+#[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn process_fork(ctx: RawTracePointContext) -> u32 {
-    let (parent, child) = (Task::current(), Task(ctx.arg(0)));
+    let (parent, child) = (Task(ctx.arg(0)), Task(ctx.arg(1)));
     let kernel_pid = child.kernel_pid();
-    // A new CPU's idle thread has the id 0.
-    if child.kernel_tid() != kernel_pid || kernel_pid == 0 {
-        if let Some(process) = PROCESSES.entry(kernel_pid) {
-            process.is_threaded = 1;
-        }
+    if child.kernel_tid() != kernel_pid {
         return 0;
     }
     // An earlier process with this id may not have been freed yet.

@@ -48,7 +48,7 @@ impl Plan {
             (true, "process_free", "sched_process_free"),
             (true, "process_exit", "sched_process_exit"),
             (true, "process_exec", "sched_process_exec"),
-            (true, "process_fork", "task_newtask"),
+            (true, "process_fork", "sched_process_fork"),
             (true, "process_oom", "mark_victim"),
             (self.page_free, "page_free", "mm_page_free"),
             (self.page_alloc, "page_alloc", "mm_page_alloc"),
