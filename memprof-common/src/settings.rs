@@ -43,6 +43,10 @@ pub mod slot {
     pub const COUNT: u32 = 32;
 }
 
+/// The samplers of pages that each CPU has, and the further ones over which the agent spreads allocations.
+pub const FIXED_SAMPLERS: u32 = 4;
+pub const SPREAD_SAMPLERS: u32 = 512;
+
 /// The most ring buffers that the CPUs are spread over.
 pub const MAX_RINGS: u32 = 8;
 

@@ -257,6 +257,15 @@ impl TypedTask {
         address >= bottom && (address < surely_below || address < self.user_registers())
     }
 
+    /// Where in its program it is, as far as two registers tell. Plain loads, for every page's sake.
+    #[inline(always)]
+    pub fn user_position(self) -> u64 {
+        let registers = self.user_registers() as *const u8;
+        // SAFETY: the verifier knows the offsets, and checks the loads against the registers' type.
+        let register = |offset: u32| unsafe { registers.add(offset as usize).cast::<u64>().read() };
+        mix(register(setting!(layout.regs_ip)) << 20, register(setting!(layout.regs_sp)))
+    }
+
     /// The address of the registers with which the task entered the kernel.
     #[inline(always)]
     pub fn user_registers(self) -> u64 {

@@ -6,7 +6,9 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
-use memprof_common::{ByteSampler, Dice, Process, Quota, kind, signal, slot, widening};
+use memprof_common::{
+    ByteSampler, Dice, FIXED_SAMPLERS, Process, Quota, SPREAD_SAMPLERS, kind, signal, slot, widening,
+};
 
 use crate::filter;
 use crate::kernel::{KernelDice, SETTINGS, Task, TypedTask, add, load, now_ns, setting, since_boot_ns};
@@ -27,10 +29,10 @@ const ONE_IN_A_CROWD: u32 = 8;
 /// Heavier samples are few, and would grow too coarse.
 const MAX_THINNED_BYTES: u64 = 4 << 20;
 
-/// One sampler for allocations and one for frees, then the same for young processes. All processes share them, so
-/// that one which allocates less than an interval in its whole life still has its fair chance.
+/// One sampler for allocations and one for frees, then the same for young processes, then the agent's for allocations.
+/// All processes share them, so that one which allocates less than an interval in its whole life still has its fair chance.
 #[map]
-static PAGE_SAMPLERS: PerCpuArray<ByteSampler> = PerCpuArray::with_max_entries(4, 0);
+static PAGE_SAMPLERS: PerCpuArray<ByteSampler> = PerCpuArray::with_max_entries(1, 0);
 
 /// By site, the samplers that pick among what those have picked.
 #[map]
@@ -157,7 +159,11 @@ fn count(
     let direction = slot - slot::PAGE_ALLOC;
     let bytes = setting!(page_size) << (ctx.arg::<u64>(1) & 31);
     add(&mut process.page_bytes[direction as usize], bytes);
-    let mut value = pass_cpu(direction, interval(direction), bytes);
+    // A sampler that a leak has to itself takes it exactly once an interval. Among churn, it is left to chance.
+    let is_spread = direction == 0 && setting!(page_widening) == widening::BY_SITE;
+    let sampler =
+        if is_spread { FIXED_SAMPLERS + (task.user_position() >> 32) as u32 % SPREAD_SAMPLERS } else { direction };
+    let mut value = pass_cpu(sampler, interval(direction), bytes);
     if value != 0 && setting!(page_widening) == widening::BY_SITE && since_boot_ns() < process.start_ns + YOUTH_NS {
         value = pass_cpu(2 + direction, interval(direction) * YOUNG_INTERVALS, value);
     }

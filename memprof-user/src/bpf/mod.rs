@@ -16,7 +16,8 @@ use aya::programs::{Iter, PerfEvent, ProgramError, RawTracePoint, UProbe};
 use aya::{Btf, Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun};
 use aya_log::EbpfLogger;
 use memprof_common::{
-    Block, Count, KERNEL_NAME_BYTES, Loss, Process, Runtime, Sample, Settings, scope, signal, widening,
+    Block, Count, FIXED_SAMPLERS, KERNEL_NAME_BYTES, Loss, Process, Runtime, SPREAD_SAMPLERS, Sample, Settings, scope,
+    signal, widening,
 };
 pub use rings::{Record, Rings};
 
@@ -115,8 +116,9 @@ impl Probes {
         loader.map_max_entries("PROCESSES", MAX_PROCESSES);
         loader.map_max_entries("LISTED", sized(lists, MAX_PROCESSES));
         loader.map_max_entries("BLOCKS", sized(plan.off_cpu, MAX_PROCESSES));
-        loader
-            .map_max_entries("SITE_SAMPLERS", sized(plan.settings.page_widening == widening::BY_SITE, MAX_PAGE_SITES));
+        let has_sites = plan.settings.page_widening == widening::BY_SITE;
+        loader.map_max_entries("SITE_SAMPLERS", sized(has_sites, MAX_PAGE_SITES));
+        loader.map_max_entries("PAGE_SAMPLERS", FIXED_SAMPLERS + sized(has_sites, SPREAD_SAMPLERS));
         loader.map_max_entries("COUNTS", MAX_COUNTED_STACKS);
         loader.map_max_entries("SAMPLED_PAGES", plan.settings.page_words);
         for name in &ring_names {
