@@ -173,31 +173,28 @@ pub fn leak() {
         busy_host(&churn())
     ));
     let start: u64 = sandbox.read("start").trim().parse().unwrap();
-    let growth = |second: u64| {
-        let [from, to] = [second, second + 300].map(|time| format!("$(date -u -d @{time} +%FT%TZ)"));
-        let growth =
-            sandbox.json(&format!("memprof top d -e page-live --json -n 999 --base-until {from} --until {to}"));
-        let functions = growth["functions"].as_array().unwrap();
-        let rank = functions.iter().position(|row| row["name"] == "leak").unwrap();
-        (
-            rank,
-            functions[rank]["total"]["change"].as_f64().unwrap() / MIB,
-            functions[rank]["total"]["significant"] == true,
-        )
-    };
-    let pairs: Vec<_> = (start..start + 60).map(growth).collect();
-    header(&[
-        "pairs of times",
-        "the leak ranks first",
-        "beyond noise",
-        "median growth, of a true 5 MiB",
-        "churned beside it",
-    ]);
-    row(&[
-        pairs.len().to_string(),
-        pairs.iter().filter(|pair| pair.0 == 0).count().to_string(),
-        pairs.iter().filter(|pair| pair.2).count().to_string(),
-        format!("{:.2} MiB", median(pairs.iter().map(|pair| pair.1))),
-        format!("{:.0} GiB", sandbox.windows("-e page-alloc").total() / MIB / 1024.0),
-    ]);
+    header(&["among", "pairs of times", "the leak ranks first", "in the first three", "its growth, of a true 5 MiB"]);
+    for (among, filter) in [("its process", "--comm leaky"), ("the host", "")] {
+        let growth = |second: u64| {
+            let [from, to] = [second, second + 300].map(|time| format!("$(date -u -d @{time} +%FT%TZ)"));
+            let top = sandbox
+                .json(&format!("memprof top d -e page-live {filter} --json -n 999 --base-until {from} --until {to}"));
+            let changes = top["functions"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|row| (&row["name"], row["self"]["change"].as_f64().unwrap()));
+            let grown = changes.filter(|&(_, change)| change > 0.0);
+            grown
+                .enumerate()
+                .find(|(_, (name, _))| *name == "leak")
+                .map(|(rank, (_, change))| (rank, change / MIB))
+                .unwrap()
+        };
+        let pairs: Vec<_> = (start..start + 60).map(growth).collect();
+        let within = |ranks: usize| pairs.iter().filter(|pair| pair.0 < ranks).count().to_string();
+        let [least, most] = [f64::min, f64::max].map(|pick| pairs.iter().map(|pair| pair.1).reduce(pick).unwrap());
+        row(&[among.to_owned(), pairs.len().to_string(), within(1), within(3), format!("{least:.2} to {most:.2} MiB")]);
+    }
+    println!("\n{:.0} GiB were allocated.", sandbox.windows("-e page-alloc").total() / MIB / 1024.0);
 }

@@ -6,13 +6,15 @@ use crate::model::Run;
 const RECOVERS_BELOW: f64 = 0.4;
 /// Much of a window's cost does not go by the rate, so after this many that fit, it doubles on trial.
 const TRIES_AFTER: u32 = 10;
+const LEAST_DEFAULT_MEMORY_BYTES: u64 = 128 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
     /// Of all the machine's CPUs.
     pub cpu_share: f64,
     pub disk_bytes_per_second: f64,
-    pub memory_bytes: u64,
+    /// Without one, it goes by the size of the BPF maps.
+    pub memory_bytes: Option<u64>,
 }
 
 impl Budget {
@@ -32,7 +34,12 @@ impl Budget {
         }
     }
 
-    pub fn is_short_of_memory(&self, bytes: u64) -> bool {
-        bytes > self.memory_bytes / 5 * 4
+    /// The maps grow with the machine's memory and CPUs.
+    pub fn memory_bytes(&self, table_bytes: u64) -> u64 {
+        self.memory_bytes.unwrap_or(LEAST_DEFAULT_MEMORY_BYTES.max(2 * table_bytes))
+    }
+
+    pub fn is_short_of_memory(&self, bytes: u64, table_bytes: u64) -> bool {
+        bytes > self.memory_bytes(table_bytes) / 5 * 4
     }
 }

@@ -57,7 +57,7 @@ pub async fn run(settings: Settings, options: Options, signals: &mut Signals, lo
     let mut capture = Capture::prepare(options)?;
     let table_bytes = system.own_map_bytes();
     ensure!(
-        table_bytes <= budget.memory_bytes / 4 * 3,
+        table_bytes <= budget.memory_bytes(table_bytes) / 4 * 3,
         "the tables for this machine take {}, which leaves too little of --max-memory. Raise that, or leave pages out with -e cpu",
         amount(table_bytes, Unit::Bytes)
     );

@@ -123,7 +123,8 @@ impl Desk {
         // The rings are among the tables already.
         let mapped: usize = bpf::mapped_rings().iter().flatten().map(|&(_, length)| length).sum();
         let memory_bytes = own_bytes.saturating_sub(mapped as u64) + self.table_bytes;
-        let (is_short, mut status) = (self.budget.is_short_of_memory(memory_bytes), self.shared.status());
+        let (is_short, mut status) =
+            (self.budget.is_short_of_memory(memory_bytes, self.table_bytes), self.shared.status());
         status.memory_bytes = memory_bytes;
         if !std::mem::replace(&mut status.is_short_of_memory, is_short) && is_short {
             drop(status);

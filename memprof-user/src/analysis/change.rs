@@ -12,6 +12,8 @@ use crate::model::{Kind, Recording};
 
 /// A change counts from this many standard errors on. A graph has hundreds of frames, so two would colour several by chance.
 const SIGNIFICANT: f64 = 3.0;
+/// Two samples against none are within this many.
+const LIKELY: f64 = 1.5;
 
 /// Takes Rust's hashes out of the names, and the numbers of the copies that compilers make of a function.
 pub fn drop_build_marks(recording: &mut Recording) {
@@ -86,6 +88,11 @@ impl Change {
     pub fn is_significant(&self) -> bool {
         self.errors > SIGNIFICANT
     }
+
+    /// The size of the change, less what chance may well have added.
+    fn likely_amount(&self) -> f64 {
+        self.amount().abs() * (1.0 - LIKELY / self.errors).max(0.0)
+    }
 }
 
 pub struct Row<'a> {
@@ -147,7 +154,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// The functions of either recording: first those that changed beyond noise, the largest change of their own first.
-    /// Among the others the clearest come first, since one coarse sample can outweigh a slow and steady change.
+    /// For memory that is held, they go by the part of their own change that is likely to be real.
     pub fn functions(&self, with_inlined: bool) -> Vec<Row<'a>> {
         let mut shares = BTreeMap::<(&str, Kind), [Share; 2]>::new();
         for (side, (recording, event)) in [self.after, self.before].into_iter().enumerate() {
@@ -167,9 +174,42 @@ impl<'a> Comparison<'a> {
         };
         let mut rows: Vec<_> = shares.into_iter().map(row).collect();
         let size = |change: Change| if change.is_significant() { change.amount().abs() as u64 } else { 0 };
-        rows.sort_by_key(|row| {
-            std::cmp::Reverse((size(row.own), size(row.total), row.own.errors.to_bits(), row.own.amount().abs() as u64))
+        // What was held all along counts as noise on both sides, so an old leak is seldom beyond it. Its size alone
+        // would not do either, since one coarse sample of churn can outweigh it.
+        let is_held = self.after.0.events[self.after.1 as usize].level().is_some();
+        rows.sort_by_key(|&Row { own, total, .. }| {
+            let first = if is_held { (own.likely_amount() as u64, own.errors.to_bits()) } else { (size(own), 0) };
+            std::cmp::Reverse((first, size(total), own.amount().abs() as u64))
         });
         rows
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{self, Builder, Event, Sample, Stack, Task, Unit};
+
+    /// Each function with its mebibytes and its samples.
+    fn recording(event: &str, rows: &[(&str, u64, u64)]) -> Recording {
+        let mut builder = Builder::default();
+        for &(name, mebibytes, count) in rows {
+            let locations = vec![builder.named_location(name, Kind::Native)];
+            let (task, stack) = (builder.task(Task::default()), builder.stack(Stack { locations, ..Stack::default() }));
+            builder.add(Sample { event: 0, task, stack, tick: 0, value: mebibytes << 20, count });
+        }
+        builder.finish(Recording { events: vec![Event::new(event, Unit::Bytes)], ..Recording::default() })
+    }
+
+    #[test]
+    fn an_old_leak_outranks_coarse_churn_and_a_small_clear_change() {
+        let order = |event| {
+            let before = recording(event, &[("leak", 1440, 5760)]);
+            let after = recording(event, &[("leak", 1500, 6000), ("churn", 64, 2), ("small", 3, 12)]);
+            let rows = Comparison::new((&after, 0), (&before, 0), false).functions(true);
+            rows.iter().map(|row| row.name).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(order(model::PAGE_LIVE), "leak small churn");
+        assert_eq!(order("page-alloc"), "small churn leak");
     }
 }

@@ -123,9 +123,8 @@ mod tests {
         let (count, each) = rings(192, 19 + 2 * super::TRACEPOINT_SAMPLES_PER_SECOND);
         assert!(bytes(PAGES + (1 << 20), PAGES) <= 64 << 20);
         assert!(bytes(PAGES * 1000, PAGES) + u64::from(count) * each < (1 << 40) / 1000);
-        // The agent leaves its tables three quarters of its default 128 MiB, and its other maps take under 8.
         let (count, each) = rings(192, 19 + 2 * super::ALWAYS_ON_SAMPLES_PER_SECOND);
-        assert!(bytes(PAGES + (1 << 20), PAGES) + u64::from(count) * each <= (96 - 8) << 20);
+        assert!(u64::from(count) * each <= 16 << 20);
         assert!(bytes(1 << 20, 1 << 18) < (1 << 30) / 1000);
     }
 

@@ -63,9 +63,9 @@ pub struct Args {
     /// Write nothing while less of the disk is free [default: 5% of it, and at most 1G]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Budgets")]
     min_free: Option<u64>,
-    /// Shed caches and detail near this much memory, BPF maps included
-    #[arg(long, value_name = "SIZE", value_parser = least::<{ 16 << 20 }>, default_value = "128M", help_heading = "Budgets")]
-    max_memory: u64,
+    /// Shed caches and detail near this much memory, BPF maps included [default: 128M, or twice the maps]
+    #[arg(long, value_name = "SIZE", value_parser = least::<{ 16 << 20 }>, help_heading = "Budgets")]
+    max_memory: Option<u64>,
     /// Halve the rate above this part of the machine's CPU time
     #[arg(long, value_name = "PERCENT", value_parser = percentage, default_value = "0.5%", help_heading = "Budgets")]
     max_cpu: f64,
