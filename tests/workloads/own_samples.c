@@ -42,6 +42,7 @@ long syscall(long number, ...) {
     long words[6];
     va_list list;
     va_start(list, number);
+    /* NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it misses va_start in all but the first file of a run. */
     for (int index = 0; index < 6; index++) words[index] = va_arg(list, long);
     va_end(list);
     long (*real_syscall)(long, ...) = dlsym(RTLD_NEXT, "syscall");
