@@ -61,3 +61,12 @@ fn anonymous_pages_follow_redis_up_and_down() {
         );
     }
 }
+
+/// An emulated machine takes pages too slowly for the interval to widen as well.
+#[test]
+fn a_burst_while_memprof_cannot_run_is_sampled_more_thinly_and_not_lost() {
+    let sandbox = Sandbox::default();
+    let job = "sh -c 'kill -STOP $PPID; pages small; kill -CONT $PPID'";
+    sandbox.run(&format!("memprof record -e page-alloc -- {job}"));
+    assert!(sandbox.losses("ring-full") == 0 && sandbox.folded("-e page-alloc").share("touch_much") > 0.3);
+}

@@ -45,11 +45,3 @@ fn threads_that_take_pages_at_once_are_counted_exactly() {
     let beyond_held = (sandbox.folded("-e page-alloc").total() - output.fact("held")) / MIB;
     assert!((-0.5..3.0).contains(&beyond_held), "{beyond_held}");
 }
-
-#[test]
-fn a_burst_while_memprof_cannot_run_is_sampled_more_thinly_and_not_lost() {
-    let sandbox = Sandbox::default();
-    let job = "sh -c 'kill -STOP $PPID; pages small; kill -CONT $PPID'";
-    sandbox.run(&format!("memprof record -e page-alloc -- {job}"));
-    assert!(sandbox.losses("ring-full") == 0 && sandbox.folded("-e page-alloc").share("touch_much") > 0.3);
-}
