@@ -50,6 +50,7 @@ pub struct Settings {
 pub async fn run(settings: Settings, options: Options, signals: &mut Signals, log: fn(Happening)) -> Result<Finished> {
     let Settings { directory, window, retention, budget, metrics, clients } = settings;
     let (system, shared) = (System::default(), Arc::new(Shared::new(log)));
+    crate::sys::memory::keep_no_large_blocks();
     let keeper = Keeper::open(&directory, retention, &shared)?;
     metrics.map(|address| metrics::serve(address, window, &shared)).transpose()?;
     let samples_per_second = options.frequency_hz * (options.events.len() * system.online_cpus().len()) as u64;

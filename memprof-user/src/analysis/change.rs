@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use regex_lite::Regex;
 
 use super::Weight;
+use super::swings::{Between, Swing};
 use super::top::{Share, Table};
 use super::totals::Totals;
-use super::tree::Tree;
-use crate::model::{Kind, Recording};
+use super::tree::{Node, Tree};
+use crate::model::{self, Kind, Recording};
 
 /// A change counts from this many standard errors on. A graph has hundreds of frames, so two would colour several by chance.
 const SIGNIFICANT: f64 = 3.0;
@@ -76,8 +77,10 @@ pub struct Change {
     /// Scaled, if the comparison is normalised.
     pub before: f64,
     pub after: f64,
-    /// The amount, in standard errors of the sampling.
-    pub errors: f64,
+    /// The size of the change, less the memory that only comes and goes.
+    lasting: f64,
+    /// That, in standard errors of the sampling.
+    errors: f64,
 }
 
 impl Change {
@@ -89,9 +92,9 @@ impl Change {
         self.errors > SIGNIFICANT
     }
 
-    /// The size of the change, less what chance may well have added.
+    /// The size of the lasting change, less what chance may well have added.
     fn likely_amount(&self) -> f64 {
-        self.amount().abs() * (1.0 - LIKELY / self.errors).max(0.0)
+        self.lasting * (1.0 - LIKELY / self.errors).max(0.0)
     }
 }
 
@@ -112,6 +115,8 @@ pub struct Comparison<'a> {
     pub is_normalised: bool,
     /// The most that one sample is worth. Two files whose samples had to be estimated share the finer estimate.
     sample_cap: f64,
+    /// Of memory that is held at two times of one recording, what happened in between.
+    between: Option<Between<'a>>,
 }
 
 impl<'a> Comparison<'a> {
@@ -130,52 +135,77 @@ impl<'a> Comparison<'a> {
             before,
             scale: if is_normalised { total(after) / total(before) } else { 1.0 },
             is_normalised,
+            between: None,
+        }
+    }
+
+    /// The same, where both sides are stretches of one source.
+    pub fn of_one_source(self) -> Self {
+        let (recording, event) = self.after;
+        let ([start_ns, end_ns], [_, then_ns]) = (recording.run.span_ns(), self.before.0.run.span_ns());
+        let has_history = recording.events[event as usize].is_live() && (start_ns..=end_ns).contains(&then_ns);
+        let since_tick = model::nearest_tick(then_ns.saturating_sub(recording.run.start_unix_ns)).saturating_sub(1);
+        Self {
+            between: (has_history && !self.is_normalised).then_some(Between { recording, event, since_tick }),
+            ..self
         }
     }
 
     /// The number of samples that fall on a function is taken to be Poisson.
-    pub fn change(&self, [after, before]: [Weight; 2]) -> Change {
+    fn change(&self, [after, before]: [Weight; 2], swing: Swing) -> Change {
         let values = [after.value as f64, before.value as f64 * self.scale];
-        let variance = |Weight { value, count }| {
-            if count == 0 { 0.0 } else { value as f64 * self.sample_cap.min(value as f64 / count as f64) }
+        let size = (values[0] - values[1]).abs();
+        let each =
+            |Weight { value, count }| if count == 0 { 0.0 } else { self.sample_cap.min(value as f64 / count as f64) };
+        let variance = match self.between {
+            // Samples that were held all along are the same on both sides.
+            Some(_) => size * each(after).max(each(before)),
+            None => values[0] * each(after) + values[1] * each(before) * self.scale,
         };
-        let error = (variance(after) + variance(before) * self.scale.powi(2)).sqrt();
-        let errors = if values[0] == values[1] { 0.0 } else { (values[0] - values[1]).abs() / error };
-        Change { after: values[0], before: values[1], errors }
+        let lasting = (size - if values[0] > values[1] { swing.dip } else { swing.bump } as f64).max(0.0);
+        let errors = if lasting == 0.0 { 0.0 } else { lasting / variance.sqrt() };
+        Change { after: values[0], before: values[1], lasting, errors }
     }
 
     pub fn overall(&self) -> Change {
-        self.change([self.after, self.before].map(|(recording, event)| Totals::of(recording, event).all))
+        let swing = self.between.and_then(|between| between.swings(|_| vec![0]).remove(&0)).unwrap_or_default();
+        self.change([self.after, self.before].map(|(recording, event)| Totals::of(recording, event).all), swing)
     }
 
-    /// Side 0 is after, and side 1 before.
-    pub fn tree(&self, by_thread: bool) -> Tree {
-        Tree::build(&[self.after, self.before], by_thread)
+    /// Side 0 is after, and side 1 before. With it comes the change of all that passes through each node.
+    pub fn tree(&self, by_thread: bool) -> (Tree, Vec<Change>) {
+        let mut tree = Tree::build(&[self.after, self.before], by_thread);
+        let swings = self.between.map(|between| tree.swings(&between, by_thread)).unwrap_or_default();
+        let change =
+            |(index, node): (usize, &Node)| self.change(node.total, swings.get(&index).copied().unwrap_or_default());
+        let changes = tree.nodes.iter().enumerate().map(change).collect();
+        (tree, changes)
     }
 
     /// The functions of either recording: first those that changed beyond noise, the largest change of their own first.
     /// For memory that is held, they go by the part of their own change that is likely to be real.
     pub fn functions(&self, with_inlined: bool) -> Vec<Row<'a>> {
         let mut shares = BTreeMap::<(&str, Kind), [Share; 2]>::new();
-        for (side, (recording, event)) in [self.after, self.before].into_iter().enumerate() {
+        let tables = [self.after, self.before].map(|(recording, event)| Table::new(recording, event, with_inlined));
+        for (side, Table { recording, rows, .. }) in tables.iter().enumerate() {
             let other = [self.before.0, self.after.0][side];
             let skipped = if recording.run.is_imported { processes_and_markers(other) } else { BTreeSet::new() };
             let is_function =
                 |name: &str| !skipped.contains(name) || other.functions.iter().any(|function| function.name == name);
-            for row in Table::new(recording, event, with_inlined).rows.into_iter().filter(|row| is_function(row.name)) {
+            for row in rows.iter().filter(|row| is_function(row.name)) {
                 shares.entry((row.name, row.kind)).or_default()[side] = row.share;
             }
         }
-        let row = |((name, kind), shares): (_, [Share; 2])| Row {
-            name,
-            kind,
-            own: self.change(shares.map(|share| share.own)),
-            total: self.change(shares.map(|share| share.total)),
+        let swings = self.between.as_ref().map(|between| tables[0].swings(between));
+        let row = |((name, kind), shares): (_, [Share; 2])| {
+            let [own, total] = swings.as_ref().map(|swings| swings(name, kind)).unwrap_or_default();
+            let own = self.change(shares.map(|share| share.own), own);
+            Row { name, kind, own, total: self.change(shares.map(|share| share.total), total) }
         };
         let mut rows: Vec<_> = shares.into_iter().map(row).collect();
         let size = |change: Change| if change.is_significant() { change.amount().abs() as u64 } else { 0 };
-        // What was held all along counts as noise on both sides, so an old leak is seldom beyond it. Its size alone
-        // would not do either, since one coarse sample of churn can outweigh it.
+        // A young leak has too few samples to be beyond noise. Its size alone would not do either, since one
+        // coarse sample of churn can outweigh it.
         let is_held = self.after.0.events[self.after.1 as usize].level().is_some();
         rows.sort_by_key(|&Row { own, total, .. }| {
             let first = if is_held { (own.likely_amount() as u64, own.errors.to_bits()) } else { (size(own), 0) };
@@ -188,7 +218,7 @@ impl<'a> Comparison<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{self, Builder, Event, Sample, Stack, Task, Unit};
+    use crate::model::{Builder, Event, Sample, Stack, Task, Unit};
 
     /// Each function with its mebibytes and its samples.
     fn recording(event: &str, rows: &[(&str, u64, u64)]) -> Recording {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use regex_lite::Regex;
 
-use crate::model::{Function, Kind, Recording, Sample, TICK_NS, Task};
+use crate::model::{Function, Kind, Recording, Sample, Task, nearest_tick};
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
@@ -72,9 +72,8 @@ impl Filter {
         recording.history.retain(takes);
 
         let time_ns = self.since_ns.unwrap_or(0)..self.until_ns.unwrap_or(u64::MAX);
-        // A tick belongs to the stretch that holds its middle, so that adjacent stretches share none.
-        let tick = |time_ns: u64| u32::try_from(time_ns.saturating_add(TICK_NS / 2) / TICK_NS).unwrap_or(u32::MAX);
-        let (ticks, runs_to_end) = (tick(time_ns.start)..tick(time_ns.end), time_ns.end >= recording.run.duration_ns);
+        let ticks = nearest_tick(time_ns.start)..nearest_tick(time_ns.end);
+        let runs_to_end = time_ns.end >= recording.run.duration_ns;
         for event in 0..recording.events.len() as u32 {
             narrow_event(recording, event, &ticks, runs_to_end, by_task);
         }

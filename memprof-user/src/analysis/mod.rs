@@ -6,6 +6,7 @@ pub mod filter;
 pub mod owners;
 pub mod ratio;
 pub mod sequential;
+pub mod swings;
 pub mod top;
 pub mod totals;
 pub mod tree;

@@ -1,10 +1,13 @@
 //! Each function's own and inclusive share of an event.
 
+use std::collections::BTreeSet;
+
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
 use super::owners::{Owners, goes_to_owner};
 use super::ratio::MIN_SAMPLES;
+use super::swings::{Between, Swing};
 use super::{Weight, by_stack};
 use crate::model::{self, Frame, Kind, Recording};
 
@@ -98,18 +101,43 @@ impl<'a> Table<'a> {
         self.recording.frames(stack).rev().filter(|&(_, inlined)| self.with_inlined || !inlined).map(|(frame, _)| frame)
     }
 
+    fn name(&self, frame: Frame) -> usize {
+        self.name_of_function[frame.function as usize] as usize
+    }
+
+    /// Gives each stack the name whose own it is.
+    fn owner_of(&self, event: u32) -> impl Fn(u32) -> Option<usize> {
+        let owners = goes_to_owner(&self.recording.events[event as usize]).then(|| Owners::new(self.recording));
+        move |stack| {
+            let depth = owners.as_ref().map_or(0, |owners| owners.depth(stack));
+            let mut frames = self.recording.frames(stack).rev().skip(depth);
+            frames.find(|&(_, inlined)| self.with_inlined || !inlined).map(|(frame, _)| self.name(frame))
+        }
+    }
+
+    /// Gives each function the swing of its own memory, and that of its total.
+    pub fn swings(&self, between: &Between<'_>) -> impl Fn(&str, Kind) -> [Swing; 2] {
+        let owner_of = self.owner_of(self.event);
+        let swings = between.swings(|held| {
+            let totals: BTreeSet<_> = self.frames(held.stack).map(|frame| 2 * self.name(frame) + 1).collect();
+            totals.into_iter().chain(owner_of(held.stack).map(|name| 2 * name)).collect()
+        });
+        move |name, kind| {
+            let names: &IndexSet<(&str, Kind)> = &self.names;
+            let index = names.get_index_of(&(name, kind));
+            [0, 1].map(|part| index.and_then(|index| swings.get(&(2 * index + part))).copied().unwrap_or_default())
+        }
+    }
+
     /// By name.
     fn shares(&self, event: u32) -> Vec<Share> {
         // With the last stack that each was counted in.
         let mut shares = vec![(Share::default(), u32::MAX); self.names.len()];
-        let owners = goes_to_owner(&self.recording.events[event as usize]).then(|| Owners::new(self.recording));
+        let owner_of = self.owner_of(event);
         for (stack, weight) in by_stack(self.recording, event) {
-            let depth = owners.as_ref().map_or(0, |owners| owners.depth(stack));
-            let owner =
-                self.recording.frames(stack).rev().skip(depth).find(|&(_, inlined)| self.with_inlined || !inlined);
-            owner.inspect(|(frame, _)| shares[self.name_of_function[frame.function as usize] as usize].0.own += weight);
+            owner_of(stack).inspect(|&name| shares[name].0.own += weight);
             for frame in self.frames(stack) {
-                let (share, last_stack) = &mut shares[self.name_of_function[frame.function as usize] as usize];
+                let (share, last_stack) = &mut shares[self.name(frame)];
                 if std::mem::replace(last_stack, stack) != stack {
                     share.total += weight;
                 }
@@ -128,9 +156,9 @@ impl<'a> Table<'a> {
             }
         }
         let mut by_name = vec![Vec::new(); self.names.len()];
-        for (Frame { function, line }, (value, _)) in values {
-            let file = &self.recording.functions[function as usize].file;
-            by_name[self.name_of_function[function as usize] as usize].push(Line { file, line, value });
+        for (frame, (value, _)) in values {
+            let file = &self.recording.functions[frame.function as usize].file;
+            by_name[self.name(frame)].push(Line { file, line: frame.line, value });
         }
         let hottest = |row: &Row<'_>| {
             let mut lines = std::mem::take(&mut by_name[row.index]);

@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
+use super::swings::{Between, Swing};
 use super::{Weight, sum_by};
 use crate::model::{Kind, Recording};
 
@@ -80,6 +81,16 @@ impl Tree {
             });
         }
         (tree, leaves)
+    }
+
+    /// By node, the swing of all that passes through it. Stacks that were there only in between become nodes too.
+    pub fn swings(&mut self, between: &Between<'_>, by_thread: bool) -> FxHashMap<usize, Swing> {
+        let mut walker = Walker::new(between.recording, by_thread);
+        between.swings(|held| {
+            let node = walker.task_node(self, held.task);
+            let leaf = walker.leaf(self, node, held.stack);
+            std::iter::successors(Some(leaf), |&node| (node != 0).then(|| self.nodes[node].parent)).collect()
+        })
     }
 
     fn new() -> Self {

@@ -191,8 +191,13 @@ pub fn run() -> Result<u8> {
         let mut finished = agent::run(settings, options, signals, if is_bundle { log_for_bundle } else { log }).await?;
         let written = destination.zip(args.bundle.as_deref()).map(|(destination, path)| {
             let since_ns = if args.dir.is_some() { start_ns } else { 0 };
-            let reading =
-                Reading { stretch_ns: [since_ns, u64::MAX], steps: bundle::STEPS, narrow: &|_| {}, needs_pids: false };
+            let reading = Reading {
+                stretch_ns: [since_ns, u64::MAX],
+                steps: bundle::STEPS,
+                narrow: &|_| {},
+                held_since_ns: 0,
+                needs_pids: false,
+            };
             let windows = Windows::open(&directory)?.map(|windows| windows.read(&reading, |_| {})).transpose()?;
             let written = bundle::write(destination, path, &windows.flatten().context("no window was written")?);
             written.with_context(|| format!("no archive; `memprof bundle {}` tries again", directory.display()))?;

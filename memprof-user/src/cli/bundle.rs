@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::print::say;
-use super::source::SourceArgs;
+use super::source::{Part, SourceArgs};
 use crate::model::Recording;
 use crate::render::bundle;
 use crate::store;
@@ -26,7 +26,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     args.source.check_output(None, Some(&args.output))?;
-    write(Destination::prepare(&args.output)?, &args.output, &args.source.load_in(STEPS)?)
+    write(
+        Destination::prepare(&args.output)?,
+        &args.output,
+        &args.source.load_part(Part { steps: STEPS, held_after: None })?,
+    )
 }
 
 pub fn write(destination: Destination, path: &Path, recording: &Recording) -> Result<()> {

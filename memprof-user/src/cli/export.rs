@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> Result<()> {
         "a Chrome trace has timelines, not events. Leave -e out"
     );
     args.source.check_output(None, args.output.as_deref())?;
-    let (recording, output) = (args.source.load()?, args.output.as_deref());
+    let (recording, output) = (args.source.load_event(args.event.as_deref())?, args.output.as_deref());
     let is_named_gz = output.and_then(Path::extension).is_some_and(|extension| extension == "gz");
     match args.format {
         Format::Folded => {

@@ -39,7 +39,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 
 pub fn run(args: &Args) -> Result<()> {
     args.source.check_output(Some(&args.base), args.output.as_deref())?;
-    let (recording, base) = args.source.load_with(&args.base)?;
+    let (recording, base) = args.source.load_with(&args.base, args.event.as_deref())?;
     let pair = match &args.ratio {
         Some((a, b)) => Some((event::choose(&recording, Some(a))?, event::choose(&recording, Some(b))?)),
         None if args.cpi => Some(cpi_events(&recording).context(

@@ -36,7 +36,7 @@ pub struct ReportArgs {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (recording, base) = args.source.load_with(&args.base)?;
+    let (recording, base) = args.source.load_with(&args.base, None)?;
     ensure!(
         !recording.run.is_filtered || summary::main_event(&recording).is_some(),
         summary::why_no_samples(&recording)

@@ -11,10 +11,10 @@ use super::print::say;
 use super::record::DEFAULT_FILE;
 use crate::analysis::change::{Comparison, align_names};
 use crate::analysis::filter::Filter;
-use crate::model::{self, Recording};
+use crate::model::{self, Event, Recording, Unit};
 use crate::render::summary;
 use crate::render::text::{duration, utc};
-use crate::store::windows::{Reading, Windows};
+use crate::store::windows::{Reading, Windows, hull};
 use crate::sys::clock;
 use crate::{store, symbols};
 
@@ -22,6 +22,15 @@ const STEPS: usize = 120;
 
 /// Since, and until.
 type Times = [Option<Moment>; 2];
+
+/// How much of an agent's windows a reader needs.
+#[derive(Clone, Copy)]
+pub struct Part {
+    /// They keep their times unless there are more than this many.
+    pub steps: usize,
+    /// If only what is held matters, nothing that came before the end of these times.
+    pub held_after: Option<Times>,
+}
 
 #[derive(clap::Args)]
 pub struct SourceArgs {
@@ -95,40 +104,62 @@ pub struct BaseArgs {
 pub struct Base {
     recording: Recording,
     is_normalised: bool,
+    /// Whether it is another stretch of the source itself.
+    is_same_source: bool,
 }
 
 impl SourceArgs {
     pub fn load(&self) -> Result<Recording> {
-        self.load_in(STEPS)
+        self.load_event(None)
     }
 
-    /// An agent's windows keep their times unless there are more than `steps`.
-    pub fn load_in(&self, steps: usize) -> Result<Recording> {
-        let (recording, times) = self.read(&self.sources, [self.filter.since, self.filter.until], steps)?;
+    /// For a reader that shows only this event, if it names one.
+    pub fn load_event(&self, event: Option<&str>) -> Result<Recording> {
+        self.load_part(self.part(event, [None; 2]))
+    }
+
+    pub fn load_part(&self, part: Part) -> Result<Recording> {
+        let (recording, times) = self.read(&self.sources, self.times(), part)?;
         self.narrow(recording, times)
     }
 
-    pub fn load_with(&self, base: &BaseArgs) -> Result<(Recording, Option<Base>)> {
+    fn times(&self) -> Times {
+        [self.filter.since, self.filter.until]
+    }
+
+    fn part(&self, event: Option<&str>, times: Times) -> Part {
+        let is_live = event.is_some_and(|name| Event::new(name, Unit::Bytes).is_live());
+        Part { steps: STEPS, held_after: (is_live && self.filter.phase.is_none()).then_some(times) }
+    }
+
+    pub fn load_with(&self, base: &BaseArgs, event: Option<&str>) -> Result<(Recording, Option<Base>)> {
         let base_times = [base.base_since, base.base_until];
         if base.base.is_empty() && base_times.iter().all(Option::is_none) {
             ensure!(!base.normalize, "--normalize needs something to compare with. Add --base SOURCE");
-            return Ok((self.load()?, None));
+            return Ok((self.load_event(event)?, None));
         }
-        let (whole, times) = self.read(&self.sources, [self.filter.since, self.filter.until], STEPS)?;
+        let (is_same_source, end) = (base.base.is_empty(), self.part(event, [None; 2]));
+        let part = if is_same_source { self.part(event, base_times) } else { end };
+        let (whole, times) = self.read(&self.sources, self.times(), part)?;
         let before = match &base.base[..] {
             // A pipe can be read only once, and of an agent's directory only a part has been.
             [] if !self.sources.iter().any(|source| source.is_dir()) => Ok((whole.clone(), base_times)),
-            [] => self.read(&self.sources, base_times, STEPS),
-            sources => self.read(sources, base_times, STEPS),
+            [] => self.read(&self.sources, base_times, end),
+            sources => self.read(sources, base_times, end),
         };
         let mut recording = self.narrow(whole, times)?;
         let before = before.and_then(|(before, times)| self.narrow(before, times));
         let has_samples = |before: Recording| {
-            summary::main_event(&before).map(|_| ()).with_context(|| summary::why_no_samples(&before)).map(|()| before)
+            // To have held nothing yet is an answer too.
+            ensure!(
+                end.held_after.is_some() || summary::main_event(&before).is_some(),
+                summary::why_no_samples(&before)
+            );
+            Ok(before)
         };
         let mut before = before.and_then(has_samples).context("the base")?;
         align_names(&mut recording, &mut before);
-        Ok((recording, Some(Base { recording: before, is_normalised: base.normalize })))
+        Ok((recording, Some(Base { recording: before, is_normalised: base.normalize, is_same_source })))
     }
 
     pub fn reads(&self, file: &Path) -> bool {
@@ -144,13 +175,15 @@ impl SourceArgs {
     }
 
     /// With the times as they are to be taken, which is otherwise where an agent's directory is among the sources.
-    fn read(&self, sources: &[PathBuf], mut times: Times, steps: usize) -> Result<(Recording, Times)> {
+    fn read(&self, sources: &[PathBuf], mut times: Times, part: Part) -> Result<(Recording, Times)> {
         let agents: Vec<_> = sources.iter().map(|source| Windows::open(source)).collect::<Result<_>>()?;
-        let spans = agents.iter().flatten().filter_map(Windows::span_ns);
-        let ([first_ns, last_ns], mut wanted) =
-            (spans.fold([u64::MAX, 0], |a, b| [a[0].min(b[0]), a[1].max(b[1])]), [0, u64::MAX]);
-        if agents.iter().any(Option::is_some) {
-            let [since_ns, until_ns] = Moment::in_history(times, last_ns, clock::unix_ns())?;
+        let span_ns = hull(agents.iter().flatten().filter_map(Windows::span_ns));
+        let ([first_ns, last_ns], mut wanted, mut held_since_ns) = (span_ns.unwrap_or_default(), [0, u64::MAX], 0);
+        if span_ns.is_some() {
+            let resolve = |times| Moment::in_history(times, last_ns, clock::unix_ns());
+            held_since_ns =
+                part.held_after.map(resolve).transpose()?.map_or(0, |[_, until_ns]| until_ns.unwrap_or(u64::MAX));
+            let [since_ns, until_ns] = resolve(times)?;
             (times, wanted) = (
                 [since_ns, until_ns].map(|time| time.map(Moment::exact)),
                 [since_ns.unwrap_or(0), until_ns.unwrap_or(u64::MAX)],
@@ -165,7 +198,8 @@ impl SourceArgs {
             ])
             .apply(window);
         };
-        let reading = Reading { stretch_ns: wanted, steps, narrow: &narrow, needs_pids: !self.filter.pids.is_empty() };
+        let needs_pids = !self.filter.pids.is_empty();
+        let reading = Reading { stretch_ns: wanted, steps: part.steps, narrow: &narrow, held_since_ns, needs_pids };
         let read = |(source, agent): (&PathBuf, &Option<Windows>)| match agent {
             Some(windows) => windows.read(&reading, |problem| say(&format!("memprof: {problem}\n"))).transpose(),
             None => Some(store::read(&file_of(source))),
@@ -253,7 +287,8 @@ impl Base {
         let any =
             || summary::main_event(&self.recording).filter(|_| is_unnamed(recording) || is_unnamed(&self.recording));
         let before = self.recording.event_index(&recording.events[event as usize].name).or_else(any)?;
-        Some(Comparison::new((recording, event), (&self.recording, before), self.is_normalised))
+        let comparison = Comparison::new((recording, event), (&self.recording, before), self.is_normalised);
+        Some(if self.is_same_source { comparison.of_one_source() } else { comparison })
     }
 
     pub fn compare<'a>(&'a self, recording: &'a Recording, event: u32) -> Result<Comparison<'a>> {

@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (recording, base) = args.source.load_with(&args.base)?;
+    let (recording, base) = args.source.load_with(&args.base, args.event.as_deref())?;
     let (event, with_inlined) = (event::choose(&recording, args.event.as_deref())?, !args.no_inline);
     let limit = args.limit.unwrap_or(if args.json { usize::MAX } else { top::ROWS });
     match (base.as_ref().map(|base| base.compare(&recording, event)).transpose()?, args.json) {

@@ -50,6 +50,11 @@ impl Event {
             .find_map(|(live, peak)| (self.name == live || self.name == peak).then(|| (live, self.name == peak)))
     }
 
+    /// Whether it is what is held at the end.
+    pub fn is_live(&self) -> bool {
+        self.level().is_some_and(|(_, is_peak)| !is_peak)
+    }
+
     pub fn never_ran(&self) -> bool {
         self.ran_share == Some(0.0)
     }

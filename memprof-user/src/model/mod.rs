@@ -305,6 +305,11 @@ impl Stack {
 /// Times are kept to this many nanoseconds.
 pub const TICK_NS: u64 = 100_000_000;
 
+/// A tick belongs to the stretch that holds its middle, so that adjacent stretches share none.
+pub fn nearest_tick(time_ns: u64) -> u32 {
+    u32::try_from(time_ns.saturating_add(TICK_NS / 2) / TICK_NS).unwrap_or(u32::MAX)
+}
+
 /// All that was seen of one event, in one task with one stack, within one tick.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sample {

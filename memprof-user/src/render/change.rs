@@ -32,7 +32,7 @@ fn relative(change: Change) -> String {
 }
 
 pub fn graph(comparison: &Comparison<'_>, by_thread: bool) -> io::Result<String> {
-    let (tree, event) = (comparison.tree(by_thread), event(comparison));
+    let ((tree, changes), event) = (comparison.tree(by_thread), event(comparison));
     // Each stack is as wide as it was on its larger side, so that what vanished stays in view.
     let own = |index: usize| {
         tree.nodes[index].own[0].value.max((tree.nodes[index].own[1].value as f64 * comparison.scale) as u64)
@@ -50,7 +50,7 @@ pub fn graph(comparison: &Comparison<'_>, by_thread: bool) -> io::Result<String>
         subtitle: "Width is the larger of before and after. Colour and [figure] are the change with callees: red is more. Grey: within noise.".to_owned(),
         legend: legend([format!("-{FULL_PERCENT}%"), "0".to_owned(), format!("+{FULL_PERCENT}%")]),
     };
-    graph.draw(|node| match comparison.change(node.total) {
+    graph.draw(|node| match changes[node] {
         change if change.is_significant() => {
             (format!("[{}] ", relative(change)), color(0.5 + percent(change) / FULL_PERCENT / 2.0))
         }
@@ -72,7 +72,7 @@ pub fn text(comparison: &Comparison<'_>, with_inlined: bool, limit: usize) -> St
         ]
         .concat()
     };
-    let head = ["self", "", "total", "", "total before", "total after", "function (~ is within sampling noise)"]
+    let head = ["self", "", "total", "", "total before", "total after", "function (~ is within noise)"]
         .map(str::to_owned)
         .to_vec();
     let rows: Vec<_> =

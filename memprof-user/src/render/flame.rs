@@ -9,7 +9,7 @@ use inferno::flamegraph::color::{BackgroundColor, Color};
 use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
 
 use super::text::{amount, clipped, printable};
-use crate::analysis::tree::{Label, Node, Role, Tree};
+use crate::analysis::tree::{Label, Role, Tree};
 use crate::model::{self, Event, Kind, Recording, Unit};
 
 /// Frames narrower than one part in this many are left out. Their share stays in their parent.
@@ -51,7 +51,7 @@ pub fn of_event(recording: &Recording, event: u32, by_thread: bool) -> io::Resul
         ),
         legend: String::new(),
     };
-    graph.draw(|node| (String::new(), color_of(tree.label(node))))
+    graph.draw(|node| (String::new(), color_of(tree.label(&tree.nodes[node]))))
 }
 
 pub fn title(what: &str, recording: &Recording) -> String {
@@ -96,8 +96,8 @@ fn color_of(label: &Label) -> Color {
 }
 
 impl Graph<'_> {
-    /// `style` gives each frame its colour, and what to put before its name.
-    pub fn draw(self, style: impl Fn(&Node) -> (String, Color)) -> io::Result<String> {
+    /// `style` gives each node its colour, and what to put before its name.
+    pub fn draw(self, style: impl Fn(usize) -> (String, Color)) -> io::Result<String> {
         let whole = self.widths[0].max(1);
         let order = self.tree.in_order(|index| self.widths[index] > whole / NARROWEST);
         let deepest = order.iter().map(|&(_, depth)| depth).max().unwrap_or(0).max(1);
@@ -115,7 +115,7 @@ impl Graph<'_> {
         for (index, depth) in order {
             let (node, start, width) = (&self.tree.nodes[index], starts[depth], self.widths[index]);
             (starts[depth], starts[depth + 1]) = (start + width, start);
-            let (mut name, Color { r, g, b }) = style(node);
+            let (mut name, Color { r, g, b }) = style(index);
             name += &printable(&self.tree.label(node).name);
             let (left, share, y) = (Percent(start, whole), Percent(width, whole), TOP + ROW * (deepest - depth));
             let fits = (width as f64 / whole as f64 * CHARACTERS_ACROSS) as usize;

@@ -50,7 +50,7 @@ pub fn draw(recording: &Recording, ratio: &Ratio<'_>) -> io::Result<String> {
         subtitle: format!("Width is {}. Colour and [figure] are {colour}. Grey: too few samples.", meaning(event)),
         legend: legend([ratio.scale.low, ratio.scale.middle(), ratio.scale.high].map(text)),
     };
-    graph.draw(|node| match ratio.of(node) {
+    graph.draw(|node| match ratio.of(&ratio.tree.nodes[node]) {
         Some(value) => (format!("[{}] ", text(value)), color(ratio.scale.position(value))),
         None => (String::new(), GREY),
     })

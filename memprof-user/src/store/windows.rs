@@ -20,6 +20,8 @@ const TIME: &str = "%Y%m%dT%H%M%S%.3f";
 const MS: u64 = 1_000_000;
 const MAX_READERS: usize = 8;
 const MAX_SYSTEMS: usize = 8;
+/// One window says all that is held. The others stand in for it if it is damaged.
+const LAST_WINDOWS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry {
@@ -59,6 +61,11 @@ impl Entry {
     }
 }
 
+/// From the first start to the last end.
+pub fn hull(spans: impl Iterator<Item = [u64; 2]>) -> Option<[u64; 2]> {
+    spans.reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])])
+}
+
 /// Oldest first.
 pub fn list(directory: &Path) -> std::io::Result<Vec<Entry>> {
     let files =
@@ -76,6 +83,8 @@ pub struct Reading<'a> {
     pub steps: usize,
     /// It gets each window before any of that.
     pub narrow: &'a (dyn Fn(&mut Recording) + Sync),
+    /// Earlier windows are of no use, since only what is held from this time on is wanted.
+    pub held_since_ns: u64,
     /// Whether brief processes stay apart, even past `steps`.
     pub needs_pids: bool,
 }
@@ -104,19 +113,21 @@ impl Windows {
         Ok(is_agents.then_some(windows))
     }
 
-    /// From the first start to the last end, on the wall clock.
+    /// On the wall clock.
     pub fn span_ns(&self) -> Option<[u64; 2]> {
-        self.entries.iter().filter_map(Entry::span_ns).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])])
+        hull(self.entries.iter().filter_map(Entry::span_ns))
     }
 
     /// Merges the windows that overlap a stretch of the wall clock, if any do. Those that are damaged go to `damaged`.
     pub fn read(&self, reading: &Reading<'_>, mut damaged: impl FnMut(&str)) -> Result<Option<Recording>> {
-        let &Reading { stretch_ns: [since_ns, until_ns], steps, narrow, needs_pids } = reading;
+        let &Reading { stretch_ns: [since_ns, until_ns], steps, narrow, held_since_ns, needs_pids } = reading;
         // The names are rounded to milliseconds.
         let overlaps = |entry: &&Entry| {
             entry.span_ns().is_some_and(|[start, end]| start + MS < until_ns && end > since_ns.saturating_add(MS))
         };
-        let wanted: Vec<_> = self.entries.iter().filter(overlaps).collect();
+        let mut wanted: Vec<_> = self.entries.iter().filter(overlaps).collect();
+        let is_past = |entry: &&&Entry| entry.span_ns().is_some_and(|[_, end]| end < held_since_ns);
+        wanted.drain(..wanted.iter().take_while(is_past).count().saturating_sub(LAST_WINDOWS));
         let Some((first, last)) = wanted.first().zip(wanted.last()) else { return Ok(None) };
         let lengths = wanted.iter().filter_map(|entry| entry.span_ns()).map(|[start, end]| end - start);
         let grain_ns = if wanted.len() > steps { lengths.fold(0, u64::saturating_add) / steps as u64 } else { 0 };

@@ -15,6 +15,16 @@ pub fn read(pid: u32, address: u64, length: usize) -> Vec<u8> {
     bytes
 }
 
+/// Has large blocks go back to the kernel as they are freed. glibc would keep them, in any thread but the first
+/// even through a [`trim`].
+pub fn keep_no_large_blocks() {
+    // SAFETY: the call has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10)
+    };
+}
+
 /// Returns the heap's free pages to the kernel.
 pub fn trim() {
     // SAFETY: the call has no preconditions.
