@@ -23,7 +23,12 @@ pub mod kind {
     /// The process's last thread is exiting.
     pub const ENDING: u32 = 11;
     pub const OOM_KILL: u32 = 12;
+    /// The first page, and that of the copy with the block's order below it.
+    pub const PAGES_MOVED: u32 = 13;
 }
+
+/// The low bits that hold a block's order. A page's number leaves as many free.
+pub const ORDER_BITS: u32 = 5;
 
 /// What a thread was doing when it was sampled, as far as its stack is concerned.
 pub mod context {

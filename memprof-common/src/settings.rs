@@ -77,13 +77,16 @@ pub struct Settings {
     pub follows_pages: u32,
     /// The words of the table that has one bit for each page: a power of two.
     pub page_words: u32,
+    /// The number of pages to which the start of the kernel's table of all pages is aligned: a power of two.
+    pub page_table_alignment: u32,
+    /// How many of those lie between any two pages, at most.
+    pub page_table_reach: u32,
     /// Whether frees are counted and sampled where they happen.
     pub samples_frees: u32,
     /// Whether execs and exits are reported, which following memory needs.
     pub reports_lives: u32,
     /// Whether user space reads the rings so seldom that a new program has to wake it.
     pub introduces: u32,
-    pub padding: u32,
     /// Whether diagnostics are sent. Their code takes longer to verify than all the rest.
     pub logs: u32,
     pub layout: Layout,
@@ -129,8 +132,10 @@ pub struct Layout {
     pub regs_argument: u32,
     /// The bytes of one entry of the table of all pages, `struct page`.
     pub page_struct_size: u32,
+    /// The page's index in the mapping follows it.
+    pub page_mapping: u32,
     /// The bytes below the stack pointer that a function may use.
     pub red_zone: u32,
 }
 
-const _: () = assert!(size_of::<Settings>() == 108 + size_of::<Layout>());
+const _: () = assert!(size_of::<Settings>() == 112 + size_of::<Layout>());

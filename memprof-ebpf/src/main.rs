@@ -17,6 +17,7 @@ mod stack;
 
 mod heap;
 mod kernel_name;
+mod moves;
 mod off_cpu;
 mod pages;
 mod process;

@@ -1,5 +1,5 @@
 //! Counts every page that the target allocates and frees, takes a stack every so many bytes, and
-//! reports when a sampled page is freed, by whomever.
+//! reports when a sampled page is freed or moved, by whomever.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::BPF_NOEXIST;
@@ -7,12 +7,13 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 use memprof_common::{
-    ByteSampler, Dice, FIXED_SAMPLERS, Process, Quota, SPREAD_SAMPLERS, kind, signal, slot, widening,
+    ByteSampler, Dice, FIXED_SAMPLERS, ORDER_BITS, Process, Quota, SPREAD_SAMPLERS, kind, signal, slot, widening,
 };
 
 use crate::filter;
 use crate::kernel::{KernelDice, SETTINGS, Task, TypedTask, add, load, now_ns, setting, since_boot_ns};
 use crate::maps::{Entry, notify, read_signal, ring};
+use crate::moves::copy_of;
 use crate::stack::{Program, Scratch};
 
 const MIGRATE_MOVABLE: u64 = 1;
@@ -127,12 +128,7 @@ fn page_free(ctx: RawTracePointContext) -> u32 {
     if setting!(follows_pages) != 0 {
         let Pages { first, count } = Pages::of(&ctx);
         if (if count == 1 { on_word(first, 1, TEST) } else { on_block(first, count, TEST) }) != 0 {
-            // Some kernels free an exiting process's memory before they report its exit.
-            let ending = filter::current().filter(|_| Task::current().is_last_to_exit());
-            // If this is lost, the pages' next free tells.
-            if notify(kind::PAGES_FREED, ending.as_deref(), first, count) {
-                on_block(first, count, CLEAR);
-            }
+            report_free(first, count, ctx.arg::<u64>(1) & 31);
         }
     }
     if setting!(samples_frees) != 0
@@ -141,6 +137,25 @@ fn page_free(ctx: RawTracePointContext) -> u32 {
         scratch.send_current(ctx.as_ptr(), process);
     }
     0
+}
+
+#[inline(always)]
+fn report_free(first: u64, count: u64, order: u64) {
+    let copy = copy_of(first, count);
+    let is_sent = if copy != 0 {
+        notify(kind::PAGES_MOVED, None, first, copy << ORDER_BITS | order)
+    } else {
+        // Some kernels free an exiting process's memory before they report its exit.
+        let ending = filter::current().filter(|_| Task::current().is_last_to_exit());
+        notify(kind::PAGES_FREED, ending.as_deref(), first, count)
+    };
+    // If it is lost, the pages' next free tells.
+    if is_sent {
+        on_block(first, count, CLEAR);
+        if copy != 0 {
+            on_block(copy, count, SET);
+        }
+    }
 }
 
 /// Counts the pages if they are the target's doing, and starts a sample if their turn has come.

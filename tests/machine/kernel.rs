@@ -44,7 +44,7 @@ fn a_module_that_is_loaded_during_the_recording_has_names() {
          mount -t overlay none -o lowerdir=lower,upperdir=upper,workdir=work merged
          dd if=/dev/zero of=merged/file bs=4096 count=8192; umount merged",
     );
-    sandbox.run("memprof record -- sh -e load");
+    sandbox.run("! grep -q overlay /proc/modules || rmmod overlay; memprof record -- sh -e load");
     assert!(sandbox.folded("-e page-alloc").with("dd").share("vfs_write_[k];ovl_write_iter_[k]") > 0.8);
 }
 

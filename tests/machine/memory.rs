@@ -7,7 +7,8 @@ use crate::sandbox;
 #[test]
 fn the_function_that_caused_an_oom_kill_is_the_widest_of_the_victim() {
     let sandbox = sandbox();
-    sandbox.run("cd /sys/fs/cgroup; echo +memory > cgroup.subtree_control; mkdir tight; echo 200M > tight/memory.max");
+    sandbox
+        .run("cd /sys/fs/cgroup; echo +memory > cgroup.subtree_control; mkdir -p tight; echo 200M > tight/memory.max");
     let output =
         sandbox.try_run("memprof profile -o . -- sh -c 'echo 0 > /sys/fs/cgroup/tight/cgroup.procs; exec holding oom'");
     assert!(output.code == 137 && output.stderr.contains("the OOM killer ended holding"), "{output:?}");
@@ -43,4 +44,21 @@ fn pages_that_the_kernel_merges_behind_the_scenes_show_as_unexplained() {
     let live = sandbox.folded("-e page-live");
     assert!(live.value("[unexplained]") > 32.0 * MIB, "{live:?}");
     assert_close(live.value("[anonymous]") / MIB, 64.0, 0.1);
+}
+
+#[test]
+fn pages_that_the_kernel_moves_keep_their_stack_until_they_are_freed() {
+    let sandbox = sandbox();
+    for (how, least_moved) in [("compacted 448", 0.4), ("rebound", 0.99)] {
+        let moved =
+            sandbox.run(&format!("memprof record -e page-live --page-interval 128K -- holding {how}")).fact("moved");
+        let live = sandbox.folded("-e page-live");
+        assert!(moved > least_moved, "{how}: {moved}");
+        assert_close(live.value("[anonymous];...;touches_kept") / MIB, 32.0, 0.15);
+        assert!(live.value("[anonymous]") - live.value("[anonymous];...;touches_kept") < 2.0 * MIB, "{how}: {live:?}");
+    }
+    sandbox.run("memprof record -e page-live -- holding rebound-huge");
+    let live = sandbox.folded("-e page-live");
+    assert_close(live.value("[anonymous];...;takes_huge_pages") / MIB, 48.0, 0.02);
+    assert_close(live.value("[anonymous]") / MIB, 48.0, 0.05);
 }

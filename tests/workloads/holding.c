@@ -1,9 +1,12 @@
 /* holding MODE [MIB [wait]]: holds and gives up known amounts of memory. */
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <linux/mempolicy.h>
+#include <stdint.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "workload.h"
@@ -12,13 +15,15 @@
 
 static void *volatile sink;
 
-INLINE char *filled(size_t bytes, int advice) {
+INLINE char *reserved(size_t bytes, int advice) {
     char *start = mmap(NULL, bytes + 2 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(start != MAP_FAILED);
     start += -(size_t)start % (2 * MIB);
     CHECK(madvise(start, bytes, advice) == 0);
-    return memset(start, 1, bytes);
+    return start;
 }
+
+INLINE char *filled(size_t bytes, int advice) { return memset(reserved(bytes, advice), 1, bytes); }
 
 static FRAME void keeps(size_t mib) {
     /* Or khugepaged may merge some of it, which then has no owner. */
@@ -82,6 +87,47 @@ static void fragments(void) {
     for (size_t at = 0; at < 400 * MIB; at += 64 << 10) CHECK(munmap(start + at, 32 << 10) == 0);
 }
 
+#define PAGE 4096
+#define SCATTERED_PAGES 16384
+
+static FRAME void touches_kept(volatile char *page) { *page = 1; }
+static FRAME void touches_freed(volatile char *page) { *page = 1; }
+
+static uint64_t frame_of(int pagemap, const char *page) {
+    uint64_t entry;
+    CHECK(pread(pagemap, &entry, sizeof entry, (off_t)((size_t)page / PAGE * sizeof entry)) == sizeof entry);
+    return entry & ((1ULL << 55) - 1);
+}
+
+/* Two functions take 32 MiB each, among a ballast that then leaves holes. The kernel moves the pages, and one's are freed. */
+static void is_moved(int to_other_node, size_t ballast_mib) {
+    static uint64_t frames[SCATTERED_PAGES];
+    size_t half = (size_t)SCATTERED_PAGES / 2 * PAGE, moved = 0;
+    size_t ballast_bytes = ballast_mib * MIB + PAGE;
+    char *start = reserved(2 * half, MADV_NOHUGEPAGE), *ballast = reserved(ballast_bytes, MADV_NOHUGEPAGE);
+    int pagemap = open("/proc/self/pagemap", O_RDONLY), compact = open("/proc/sys/vm/compact_memory", O_WRONLY);
+    for (size_t at = 0, freed = 0, taken = 0; at < half; at += PAGE) {
+        touches_kept(start + at);
+        if ((at + PAGE) % (MIB / 8) != 0) continue;
+        for (; freed <= at; freed += PAGE) touches_freed(start + half + freed);
+        for (; taken < at * ballast_mib / 32; taken += PAGE) ballast[taken] = 1;
+    }
+    for (size_t page = 0; page < SCATTERED_PAGES; page++) frames[page] = frame_of(pagemap, start + page * PAGE);
+    CHECK(munmap(ballast, ballast_bytes) == 0);
+    unsigned long nodes = 2;
+    CHECK(to_other_node ? syscall(SYS_mbind, start, 2 * half, MPOL_BIND, &nodes, 3, MPOL_MF_MOVE) == 0 : write(compact, "1", 1) == 1);
+    for (size_t page = 0; page < SCATTERED_PAGES; page++) moved += frames[page] != frame_of(pagemap, start + page * PAGE);
+    printf("moved %f\n", (double)moved / SCATTERED_PAGES);
+    CHECK(munmap(start + half, half) == 0);
+}
+
+/* The same for huge pages, which compaction leaves alone. */
+static void huge_pages_are_moved(void) {
+    unsigned long nodes = 2;
+    char *start = takes_huge_pages();
+    CHECK(syscall(SYS_mbind, start, 64 * MIB, MPOL_BIND, &nodes, 3, MPOL_MF_MOVE | MPOL_MF_STRICT) == 0 && munmap(start, 16 * MIB) == 0);
+}
+
 int main(int argc, char **argv) {
     CHECK(argc > 1);
     size_t mib = argc > 2 ? (size_t)number(argv[2]) : 0;
@@ -96,6 +142,8 @@ int main(int argc, char **argv) {
     if (is(argv[1], "few")) takes_few();
     if (is(argv[1], "oom")) takes_more(), runs_away();
     if (is(argv[1], "moved")) madvise(takes_pages(), 64 * MIB, MADV_HUGEPAGE), wait_for_go();
+    if (is(argv[1], "compacted") || is(argv[1], "rebound")) is_moved(is(argv[1], "rebound"), mib);
+    if (is(argv[1], "rebound-huge")) huge_pages_are_moved();
     if (older) takes_more(), munmap(older, 48 * MIB), usleep(400000);
     return 0;
 }

@@ -17,6 +17,8 @@ mod arch {
     pub const FP: u32 = 4;
     pub const ARGUMENT: u32 = 14;
     pub const RED_ZONE: u32 = 128;
+    /// The table starts at a whole gibibyte, and has 64 bytes for each 4 KiB.
+    pub const PAGE_TABLE_ALIGNMENT: u64 = 64 << 30;
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -28,7 +30,12 @@ mod arch {
     pub const FP: u32 = 29;
     pub const ARGUMENT: u32 = 0;
     pub const RED_ZONE: u32 = 0;
+    /// The table starts with the start of memory, rounded down to this or to twice as much.
+    pub const PAGE_TABLE_ALIGNMENT: u64 = 512 << 20;
 }
+
+/// The bytes of memory to whose entries the start of the kernel's table of all pages is aligned.
+pub const PAGE_TABLE_ALIGNMENT: u64 = arch::PAGE_TABLE_ALIGNMENT;
 
 pub fn read(path: &Path) -> Result<Layout> {
     // Reading takes a system call for every page, but only Linux 6.16 and later can map it.
@@ -78,6 +85,7 @@ fn from_btf(bytes: &[u8]) -> Result<Layout> {
         regs_fp: arch::FP * 8,
         regs_argument: arch::ARGUMENT * 8,
         page_struct_size: btf.size_of("page").context("it has no struct page")?,
+        page_mapping: offset("page", "mapping")?,
         red_zone: arch::RED_ZONE,
     })
 }

@@ -4,9 +4,9 @@ mod btf;
 pub mod layout;
 mod rings;
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
-
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
@@ -31,6 +31,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprof.bpf.o");
 pub const MAX_PROCESSES: u32 = 32_768;
 const MAX_COUNTED_STACKS: u32 = 8192;
 const MAX_PAGE_SITES: u32 = 8192;
+/// A kernel without transparent huge pages lacks this tracepoint.
+const HUGE_PAGE_REMAPPED: &str = "remove_migration_pmd";
 
 pub struct Plan {
     pub settings: Settings,
@@ -51,6 +53,8 @@ impl Plan {
             (true, "process_exec", "sched_process_exec"),
             (true, "process_fork", "sched_process_fork"),
             (true, "process_oom", "mark_victim"),
+            (self.settings.follows_pages != 0, "page_remapped", "remove_migration_pte"),
+            (self.settings.follows_pages != 0, "page_remapped", HUGE_PAGE_REMAPPED),
             (self.page_free, "page_free", "mm_page_free"),
             (self.page_alloc, "page_alloc", "mm_page_alloc"),
             (self.off_cpu, "wakeup", "sched_wakeup"),
@@ -127,7 +131,7 @@ impl Probes {
         let mut ebpf = loader.load(OBJECT)?;
 
         let tracepoints = plan.tracepoints();
-        for name in tracepoints.iter().map(|&(name, _)| name).chain(["kernel_name"]) {
+        for name in tracepoints.iter().map(|&(name, _)| name).chain(["kernel_name"]).collect::<BTreeSet<_>>() {
             program::<RawTracePoint>(&mut ebpf, name)?.load().map_err(|error| rejected(name, error))?;
         }
         if plan.perf_events {
@@ -196,7 +200,10 @@ impl Probes {
     pub fn attach_tracepoints(&mut self) -> Result<()> {
         for &(name, tracepoint) in &self.tracepoints {
             let program = program::<RawTracePoint>(&mut self.ebpf, name)?;
-            let link = program.attach(tracepoint).with_context(|| format!("tracepoint {tracepoint}"))?;
+            let link = match program.attach(tracepoint) {
+                Err(_) if tracepoint == HUGE_PAGE_REMAPPED => continue,
+                link => link.with_context(|| format!("tracepoint {tracepoint}"))?,
+            };
             self.attached.push(program.take_link(link)?);
         }
         Ok(())

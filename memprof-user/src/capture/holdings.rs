@@ -2,11 +2,12 @@
 //!
 //! Records come from several rings, so they wait here until they can be applied in time order.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
+use super::extents::{Amount, Block, Extents};
 use super::stacks::Stack;
 use super::tasks::{ProcessId, Task};
 use super::timelines::{Reading, Timelines};
@@ -41,23 +42,6 @@ impl Holder {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Amount {
-    pub bytes: u64,
-    pub objects: u64,
-    pub samples: u64,
-}
-
-impl Amount {
-    fn combined(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
-        Self {
-            bytes: operation(self.bytes, other.bytes),
-            objects: operation(self.objects, other.objects),
-            samples: operation(self.samples, other.samples),
-        }
-    }
-}
-
 #[derive(Debug)]
 pub enum Step {
     /// `length` pages from `start` on, or with a length of 1 the heap block at that address.
@@ -70,6 +54,11 @@ pub enum Step {
     FreePages {
         start: u64,
         length: u64,
+    },
+    MovePages {
+        start: u64,
+        length: u64,
+        to: u64,
     },
     FreeBlock {
         process: ProcessId,
@@ -96,13 +85,6 @@ pub enum Step {
         reading: Reading,
         gaps: [Holder; 2],
     },
-}
-
-#[derive(Clone, Copy)]
-struct Block {
-    length: u64,
-    holder: usize,
-    amount: Amount,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -157,8 +139,7 @@ pub struct Holdings {
     is_continuous: bool,
     waiting: Vec<(u64, Step)>,
     tick: u32,
-    /// By the process whose heap it is, or none for pages, and by where it starts.
-    blocks: BTreeMap<(ProcessId, u64), Block>,
+    blocks: Extents,
     pub holders: IndexMap<Holder, Held, FxBuildHasher>,
     pools: [PoolState; 2],
     processes: HashMap<ProcessId, ProcessState>,
@@ -239,7 +220,7 @@ impl Holdings {
             // A process that was not there to be read has ended, even if the record of that was lost.
             if is_recent || !holder.is_gap() {
                 let (amount, olds) = heirs.entry(heir(holder, has_ended, false)).or_default();
-                *amount = amount.combined(held.now, u64::saturating_add);
+                *amount = amount.plus(held.now);
                 olds.push(old);
             }
         }
@@ -252,34 +233,23 @@ impl Holdings {
             } else {
                 holder
             });
-            self.change(index, |now| now.combined(amount, u64::saturating_add));
+            self.change(index, |now| now.plus(amount));
             olds.into_iter().for_each(|old| indices[old] = Some(index));
         }
-        self.blocks.retain(|_, block| indices[block.holder].inspect(|&index| block.holder = index).is_some());
+        self.blocks.0.retain(|_, block| indices[block.holder].inspect(|&index| block.holder = index).is_some());
         self.processes.retain(|_, state| {
             state.coarsest = [0, state.coarsest[0]];
             std::mem::take(&mut state.is_recent) || !state.holders.is_empty()
         });
     }
 
-    /// Follows half as many blocks, each of which then stands for two. Every holder keeps its total.
+    /// Follows half as many blocks.
     pub fn thin(&mut self) {
-        let mut pairs = vec![(0, None); self.holders.len()];
-        self.blocks.values().for_each(|block| pairs[block.holder].0 += 1);
-        self.blocks.retain(|_, block| {
-            let (left, dropped) = &mut pairs[block.holder];
-            *left -= 1;
-            match dropped.take() {
-                Some(amount) => block.amount = block.amount.combined(amount, u64::saturating_add),
-                None if *left > 0 => *dropped = Some(block.amount),
-                None => {}
-            }
-            dropped.is_none()
-        });
+        self.blocks.thin(self.holders.len());
     }
 
     pub fn blocks(&self) -> usize {
-        self.blocks.len()
+        self.blocks.0.len()
     }
 
     fn end_tick(&mut self) {
@@ -298,13 +268,14 @@ impl Holdings {
                 // Whatever was there has been freed, even if the record of that was lost.
                 self.free(space, start, length);
                 let index = self.index_of(holder);
-                self.blocks.insert((space, start), Block { length, holder: index, amount });
-                self.change(index, |now| now.combined(amount, u64::saturating_add));
+                self.blocks.0.insert((space, start), Block { length, holder: index, amount });
+                self.change(index, |now| now.plus(amount));
             }
             Step::FreePages { start, length } => self.free(ProcessId::default(), start, length),
+            Step::MovePages { start, length, to } => self.move_pages(start, length, to),
             Step::FreeBlock { process, address } => {
                 self.processes.entry(process).or_default().last_freed =
-                    self.blocks.get(&(process, address)).map(|&block| (address, block));
+                    self.blocks.0.get(&(process, address)).map(|&block| (address, block));
                 self.free(process, address, 1);
             }
             Step::KeepBlock { process, address } => {
@@ -365,23 +336,17 @@ impl Holdings {
         }
     }
 
-    /// A huge page may come back a piece at a time.
     fn free(&mut self, space: ProcessId, start: u64, length: u64) {
-        let end = start.saturating_add(length);
-        let overlaps = |&(&(_, at), block): &(&(ProcessId, u64), &Block)| at.saturating_add(block.length) > start;
-        while let Some((&(_, at), &block)) = self.blocks.range((space, 0)..(space, end)).next_back().filter(overlaps) {
-            self.blocks.remove(&(space, at));
-            let mut freed = block.amount;
-            for (from, to) in
-                [(at, start), (end, at.saturating_add(block.length))].into_iter().filter(|(from, to)| from < to)
-            {
-                // The sample goes with the first piece that is left.
-                let amount = Amount { bytes: block.amount.bytes / block.length * (to - from), ..freed };
-                freed = freed.combined(amount, u64::saturating_sub);
-                self.blocks.insert((space, from), Block { length: to - from, amount, ..block });
-            }
-            self.change(block.holder, |now| now.combined(freed, u64::saturating_sub));
+        while let Some((_, freed)) = self.blocks.cut(space, start, length) {
+            self.change(freed.holder, |now| now.less(freed.amount));
         }
+    }
+
+    fn move_pages(&mut self, start: u64, length: u64, to: u64) {
+        let space = ProcessId::default();
+        let pieces: Vec<_> = std::iter::from_fn(|| self.blocks.cut(space, start, length)).collect();
+        self.free(space, to, length);
+        self.blocks.0.extend(pieces.into_iter().map(|(at, piece)| ((space, at - start + to), piece)));
     }
 
     fn end(&mut self, process: ProcessId) {
@@ -451,21 +416,29 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::default() })]
 
-        /// Blocks are taken and freed in pieces of any size, some never having been taken, and arrive in reverse.
+        /// Blocks are taken, moved and freed in pieces of any size, some never having been taken, and arrive in reverse.
         #[test]
-        fn live_and_peak_match_a_table_of_every_page(steps in prop::collection::vec((0..4usize, 0..60u64, 1..16u64), 0..120)) {
+        fn live_and_peak_match_a_table_of_every_page(steps in prop::collection::vec((0..5usize, 0..60u64, 1..16u64), 0..120)) {
             let (mut holdings, mut owners) = (Holdings::new([true, false], true), [0; 80]);
             let holders = [(); 4].map(|()| Holder { pool: Pool::Pages, task: Task::default(), stack: Stack::default() });
             let bytes = |owners: &[usize], is_it: &dyn Fn(usize) -> bool| owners.iter().filter(|&&owner| is_it(owner)).count() as u64 * PAGE;
             for window in steps.chunks(50) {
                 for (time_ns, &(owner, start, length)) in window.iter().enumerate().rev() {
                     let amount = Amount { bytes: length * PAGE, objects: 0, samples: 1 };
-                    let take = Step::Take { holder: holders[owner].clone(), start, length, amount };
-                    holdings.push(time_ns as u64, if owner == 0 { Step::FreePages { start, length } } else { take });
+                    holdings.push(time_ns as u64, match owner {
+                        0 => Step::FreePages { start, length },
+                        4 => Step::MovePages { start, length, to: 60 - start },
+                        _ => Step::Take { holder: holders[owner].clone(), start, length, amount },
+                    });
                 }
                 let mut peak = bytes(&owners, &|owner| owner != 0);
                 for &(owner, start, length) in window {
-                    owners[start as usize..(start + length) as usize].fill(owner);
+                    let pages = start as usize..(start + length) as usize;
+                    let moved = owners[pages.clone()].to_vec();
+                    owners[pages].fill(owner % 4);
+                    if owner == 4 {
+                        owners[60 - start as usize..][..moved.len()].copy_from_slice(&moved);
+                    }
                     peak = peak.max(bytes(&owners, &|owner| owner != 0));
                 }
                 holdings.advance(u64::MAX);
@@ -479,7 +452,7 @@ mod tests {
             let blocks = holdings.blocks();
             holdings.thin();
             prop_assert!(holdings.blocks() <= blocks / 2 + 2);
-            prop_assert_eq!(holdings.blocks.values().map(|block| block.amount.bytes).sum::<u64>(), bytes(&owners, &|owner| owner != 0));
+            prop_assert_eq!(holdings.blocks.0.values().map(|block| block.amount.bytes).sum::<u64>(), bytes(&owners, &|owner| owner != 0));
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
-use memprof_common::{Count, Loss, Notice, Sample, kind, slot};
+use memprof_common::{Count, Loss, Notice, ORDER_BITS, Sample, kind, slot};
 
 use super::collector::{Collector, Key};
 use super::events::derived;
-use super::holdings::{Amount, Held, Holder, Pool, Step};
+use super::extents::Amount;
+use super::holdings::{Held, Holder, Pool, Step};
 use super::stacks::Stack;
 use super::tasks::ProcessId;
 use super::timelines::{Reading, Timelines};
@@ -67,6 +68,10 @@ impl Collector {
             (kind::PAGES_FREED, ending) => {
                 ending.inspect(|&process| self.holdings.push(notice.time_ns, Step::End { process }));
                 Step::FreePages { start: notice.first, length: notice.second }
+            }
+            (kind::PAGES_MOVED, _) => {
+                let (to, order) = (notice.second >> ORDER_BITS, notice.second % (1 << ORDER_BITS));
+                Step::MovePages { start: notice.first, length: 1 << order, to }
             }
             (kind::BLOCK_FREED, Some(process)) => Step::FreeBlock { process, address: notice.first },
             (kind::BLOCK_KEPT, Some(process)) => Step::KeepBlock { process, address: notice.first },

@@ -9,6 +9,7 @@ mod counted;
 mod cpus;
 mod events;
 mod exact;
+mod extents;
 mod heap;
 mod holdings;
 pub mod host;

@@ -14,6 +14,8 @@ const DEFAULT_PAGE_INTERVAL: u64 = 256 << 10;
 const ALWAYS_ON_FREE_INTERVAL: u64 = 1 << 20;
 /// At this interval stacks are rare on any machine.
 pub const COARSE_INTERVAL: u64 = 1 << 30;
+/// Bounds the search for a moved page, to 1 TiB either way on arm64.
+const MAX_PAGE_TABLE_REACH: u64 = 2048;
 const CPUS_PER_RING: usize = 4;
 /// A ring holds this long a stretch of typical samples, for when memprof waits for a CPU or a disk.
 const RING_SLACK_MS: u64 = 60;
@@ -39,6 +41,9 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
     let traced = [page_alloc, has(slot::PAGE_FREE), has(slot::OFF_CPU), heap].into_iter().map(u64::from).sum::<u64>();
     let frames = follows_pages
         .then(|| system.page_frames().context("cannot read /proc/zoneinfo. Leave page-live and page-peak out of -e"));
+    let (spanned, present) = frames.transpose()?.unwrap_or_default();
+    let page_size = rustix::param::page_size() as u64;
+    let alignment = layout::PAGE_TABLE_ALIGNMENT / page_size;
     // An interval that was asked for never widens, so expect as many stacks as a CPU can take.
     let is_fine = options.page_interval.or(options.heap_interval).is_some_and(|bytes| bytes < COARSE_INTERVAL);
     let traced_rate = match () {
@@ -55,7 +60,7 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
     let settings = Settings {
         cpu_period_ns: 1_000_000_000 / options.frequency_hz,
         page_intervals: options.page_interval.map_or([DEFAULT_PAGE_INTERVAL, free_interval], |interval| [interval; 2]),
-        page_size: rustix::param::page_size() as u64,
+        page_size,
         wake_bytes,
         crowded_bytes: ring_bytes / 8 * 5,
         page_widening: match options.page_interval {
@@ -71,11 +76,12 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         may_read_user: may_read_user.into(),
         ring_mask: rings - 1,
         follows_pages: follows_pages.into(),
-        page_words: frames.transpose()?.map_or(1, |(spanned, present)| page_words(spanned, present)),
+        page_words: page_words(spanned, present),
+        page_table_alignment: alignment as u32,
+        page_table_reach: spanned.div_ceil(alignment).min(MAX_PAGE_TABLE_REACH) as u32,
         samples_frees: has(slot::PAGE_FREE).into(),
         reports_lives: (follows_pages || heap).into(),
         introduces: options.is_continuous.into(),
-        padding: 0,
         logs: log::log_enabled!(log::Level::Warn).into(),
         layout: layout::read(&system.btf_path())
             .context("cannot use this kernel's BTF; please report it with `uname -a`")?,

@@ -18,6 +18,8 @@ use crate::unwind::{self, Frame, Snapshot, Unwinder};
 const PROBE_FUNCTIONS: [&str; 5] = ["bpf_prog_", "bpf_get_stack", "bpf_trace_run", "__bpf_trace_", "__traceiter_"];
 /// What allocates below one of these, it does for the page cache.
 const CACHE_FUNCTIONS: [&str; 6] = ["filemap_", "__filemap_", "page_cache_", "__page_cache_", "pagecache_", "shmem_"];
+/// What allocates below this takes the place of a page that has a holder already.
+const MOVING_FUNCTION: &str = "migrate_pages";
 /// What is kept from one window to the next although nothing uses it, unless memory is short.
 const CACHED_PLACES: usize = 30_000;
 const CACHED_SCRIPT_FUNCTIONS: usize = 8192;
@@ -36,10 +38,18 @@ pub struct Walked {
 
 pub type Stack = ByAddress<Rc<Walked>>;
 
+/// What a function allocates pages for. Of a stack's functions, the last in this order counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Purpose {
+    Other,
+    Cache,
+    Move,
+}
+
 struct KernelPlace {
     place: Place,
     is_probe: bool,
-    fills_cache: bool,
+    purpose: Purpose,
     /// Whether it is in the kernel's own image, where nothing else can take its address.
     is_lasting: bool,
 }
@@ -102,7 +112,7 @@ impl Stacks {
     ) -> (Stack, Option<Stack>) {
         let sample = snapshot.sample;
         let mut walked = std::mem::take(&mut self.scratch);
-        let is_for_cache = self.add_kernel_frames(sample, &mut walked.places, kernel_names);
+        let purpose = self.add_kernel_frames(sample, &mut walked.places, kernel_names);
         walked.cut = (usize::from(sample.kernel_len) >= MAX_CHAIN).then_some(Loss::StackTooDeep);
         walked.root = match sample.context {
             context::EXEC => Root::Exec,
@@ -116,12 +126,13 @@ impl Stacks {
         };
         walked.memory = None;
         let stack = self.intern(&walked);
-        walked.memory = Some(match (sample.is_movable != 0, is_for_cache) {
+        walked.memory = Some(match (sample.is_movable != 0, purpose == Purpose::Cache) {
             (false, _) => Memory::Kernel,
             (true, true) => Memory::PageCache,
             (true, false) => Memory::Anonymous,
         });
-        let holding = (sample.slot == slot::PAGE_ALLOC && sample.block != 0).then(|| self.intern(&walked));
+        let is_followed = sample.slot == slot::PAGE_ALLOC && sample.block != 0 && purpose != Purpose::Move;
+        let holding = is_followed.then(|| self.intern(&walked));
         walked.places.clear();
         self.scratch = walked;
         (stack, holding)
@@ -157,10 +168,14 @@ impl Stacks {
         end.err().or((snapshot.script.len() >= MAX_SCRIPT_FRAMES).then_some(Loss::StackTooDeep))
     }
 
-    /// Says whether any of them fills the page cache.
-    fn add_kernel_frames(&mut self, sample: &Sample, places: &mut Vec<Place>, kernel_names: KernelNames<'_>) -> bool {
-        let (mut is_in_probe, mut fills_cache) =
-            ((slot::PAGE_ALLOC..slot::FIRST_COUNTER).contains(&sample.slot), false);
+    fn add_kernel_frames(
+        &mut self,
+        sample: &Sample,
+        places: &mut Vec<Place>,
+        kernel_names: KernelNames<'_>,
+    ) -> Purpose {
+        let (mut is_in_probe, mut purpose) =
+            ((slot::PAGE_ALLOC..slot::FIRST_COUNTER).contains(&sample.slot), Purpose::Other);
         for (depth, &address) in sample.kernel.iter().take(sample.kernel_len.into()).enumerate() {
             // A return address may already belong to the next function.
             let address = address.wrapping_sub(u64::from(depth > 0));
@@ -173,17 +188,21 @@ impl Stacks {
                 KernelPlace {
                     place: self.places.named(shown, Kind::Kernel),
                     is_probe: starts_as(&PROBE_FUNCTIONS),
-                    fills_cache: starts_as(&CACHE_FUNCTIONS),
+                    purpose: match () {
+                        () if starts_as(&[MOVING_FUNCTION]) => Purpose::Move,
+                        () if starts_as(&CACHE_FUNCTIONS) => Purpose::Cache,
+                        () => Purpose::Other,
+                    },
                     is_lasting: name.is_some() && name == symbol.as_deref() && !starts_as(&["bpf_"]),
                 }
             });
-            (is_in_probe, fills_cache) = (is_in_probe && known.is_probe, fills_cache || known.fills_cache);
+            (is_in_probe, purpose) = (is_in_probe && known.is_probe, purpose.max(known.purpose));
             let is_hidden_again = self.kernel_is_hidden && places.last() == Some(&known.place);
             if !(is_in_probe || is_hidden_again || self.drops_kernel_frames) {
                 places.push(known.place.clone());
             }
         }
-        fills_cache
+        purpose
     }
 
     /// Modules and BPF programs come and go, and others take their addresses.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use super::PASSED;
+use super::console::PASSED;
 use super::debian::Packages;
 use crate::build::Built;
 use crate::test::RUN_SUITE;

@@ -1,21 +1,21 @@
 //! `cargo xtask vm`: runs the tests that depend on the kernel, on other kernels, under QEMU.
 
+mod console;
 mod debian;
 mod image;
 
-use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::build::{self, Built};
 use crate::{install, tools};
 
-/// What the guest prints last if every suite passed.
-const PASSED: &str = "memprof-vm: passed";
-const TIME_LIMIT: &str = "10m";
+/// The second has no CPU, and is there for pages to be moved to.
+const NODES: &str = "-object memory-backend-ram,id=near,size=1408M -numa node,memdev=near,cpus=0-1 \
+                     -object memory-backend-ram,id=far,size=128M -numa node,memdev=far";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Machine {
@@ -66,34 +66,22 @@ impl Machine {
     }
 
     fn qemu(self, kernel: PathBuf, image: PathBuf) -> Command {
-        let mut qemu = Command::new("timeout");
-        qemu.args(["--foreground", TIME_LIMIT]);
-        let console = if self.is_arm64() {
-            qemu.args(["qemu-system-aarch64", "-M", "virt", "-cpu", "cortex-a72"]);
-            "ttyAMA0"
+        let (program, console, board): (_, _, &[_]) = if self.is_arm64() {
+            ("qemu-system-aarch64", "ttyAMA0", &["-M", "virt", "-cpu", "cortex-a72"])
         } else {
-            qemu.args(["qemu-system-x86_64", "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt"]);
-            "ttyS0"
+            ("qemu-system-x86_64", "ttyS0", &["-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt"])
         };
+        let mut qemu = Command::new(program);
+        qemu.args(board);
         match self.icount_shift() {
             Some(shift) => qemu.args(["-icount", &format!("shift={shift},sleep=off")]),
-            None => qemu.args(["-smp", "2"]),
+            None => qemu.args(["-smp", "2"]).args(NODES.split(' ')),
         };
-        qemu.args([
-            "-m",
-            "1536",
-            "-nic",
-            "none",
-            "-no-reboot",
-            "-display",
-            "none",
-            "-monitor",
-            "none",
-            "-serial",
-            "stdio",
-        ]);
+        qemu.args(["-m", "1536", "-nic", "none", "-no-reboot", "-display", "none", "-serial", "mon:stdio"]);
         qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(image);
-        qemu.args(["-append", &format!("console={console} quiet loglevel=3 panic=-1 mitigations=off")]);
+        let flags =
+            "quiet loglevel=3 panic=-1 softlockup_panic=1 sysrq_always_enabled numa_balancing=disable mitigations=off";
+        qemu.args(["-append", &format!("console={console} {flags}")]);
         qemu
     }
 }
@@ -114,14 +102,14 @@ pub fn run<T: Send>(shell: &Shell, args: &Args, chore: impl FnOnce(&Shell) -> Re
     };
     let mut boot_each = |machines: &[Machine], built: Built| {
         for &machine in machines {
-            failed.extend((!boot(shell, machine, &built, filter)?).then_some(machine));
+            failed.extend(boot(shell, machine, &built, filter)?.map(|said| format!("on {machine:?}:\n{said}")));
         }
         Ok(())
     };
     let built = build_for(shell, &x86)?;
     let built = beside(shell, || boot_each(&x86, built), |shell| build_for(shell, &arm64))?;
     let done = beside(shell, || boot_each(&arm64, built), chore)?;
-    ensure!(failed.is_empty(), "the tests failed, or took over {TIME_LIMIT}, on {failed:?}");
+    ensure!(failed.is_empty(), "the tests failed {}", failed.join("\n\nand "));
     Ok(done)
 }
 
@@ -143,7 +131,8 @@ fn beside<T: Send>(
     })
 }
 
-fn boot(shell: &Shell, machine: Machine, built: &Built, filter: &str) -> Result<bool> {
+/// Returns what the guest said, if it failed.
+fn boot(shell: &Shell, machine: Machine, built: &Built, filter: &str) -> Result<Option<String>> {
     let (architecture, series) = match machine {
         Machine::X86Old => ("amd64", "6.1"),
         Machine::X86New => ("amd64", "6.12"),
@@ -159,18 +148,7 @@ fn boot(shell: &Shell, machine: Machine, built: &Built, filter: &str) -> Result<
         filter: if filter.is_empty() { &skips } else { filter },
     };
     let directory = shell.create_temp_dir()?;
-    passes(machine, machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?))
-}
-
-fn passes(machine: Machine, mut qemu: Command) -> Result<bool> {
+    let qemu = machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?);
     eprintln!("Booting {machine:?}");
-    let mut guest = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
-    let mut passed = false;
-    for line in BufReader::new(guest.stdout.take().context("QEMU has no output")?).split(b'\n') {
-        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        passed |= line == PASSED;
-        println!("{line}");
-    }
-    guest.wait()?;
-    Ok(passed)
+    console::failure(qemu, console::SILENCE)
 }
