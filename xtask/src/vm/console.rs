@@ -15,8 +15,13 @@ pub const SILENCE: Duration = Duration::from_secs(75);
 const SHOW_STACKS: [&str; 3] = ["\x01b9", "\x01bt", "\x01bl"];
 const REPEATED_LINES: usize = 120;
 
-/// Prints what the guest does. Unless it passes, returns the end of what it said of anything but passed tests.
-pub fn failure(mut qemu: Command, silence: Duration) -> Result<Option<String>> {
+pub struct Transcript {
+    said: Vec<String>,
+    has_stalled: bool,
+}
+
+/// Prints what the guest says, until it ends or falls silent.
+pub fn follow(mut qemu: Command, silence: Duration) -> Result<Transcript> {
     let mut guest = qemu.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
     let (mut keys, screen) = guest.stdin.take().zip(guest.stdout.take()).context("QEMU has no console")?;
     let (sender, lines) = mpsc::channel();
@@ -41,13 +46,32 @@ pub fn failure(mut qemu: Command, silence: Duration) -> Result<Option<String>> {
     }
     guest.kill()?;
     guest.wait()?;
-    if said.iter().any(|line| line == PASSED) {
-        return Ok(None);
+    Ok(Transcript { said, has_stalled })
+}
+
+impl Transcript {
+    pub fn has_passed(&self) -> bool {
+        self.said.iter().any(|line| line == PASSED)
     }
-    let last_test = said.iter().rfind(|line| line.starts_with("test ")).cloned().unwrap_or_default();
-    said.retain(|line| !line.is_empty() && !line.ends_with("... ok"));
-    said.extend(has_stalled.then(|| format!("It fell silent for {silence:?} at: {last_test}")));
-    Ok(Some(said[said.len().saturating_sub(REPEATED_LINES)..].join("\n")))
+
+    pub fn has_locked_up(&self) -> bool {
+        self.has_stalled || self.said.iter().any(|line| line.contains("BUG: soft lockup"))
+    }
+
+    pub fn passed_tests(&self) -> impl Iterator<Item = &str> {
+        self.said.iter().filter_map(|line| line.strip_prefix("test ")?.strip_suffix(" ... ok"))
+    }
+
+    /// The end of what it said of anything but passed tests.
+    pub fn trouble(&self) -> String {
+        let mut lines: Vec<_> =
+            self.said.iter().map(String::as_str).filter(|line| !line.is_empty() && !line.ends_with("... ok")).collect();
+        if self.has_stalled {
+            lines.push("It fell silent at:");
+            lines.extend(self.said.iter().rfind(|line| line.starts_with("test ")).map(String::as_str));
+        }
+        lines[lines.len().saturating_sub(REPEATED_LINES)..].join("\n")
+    }
 }
 
 #[cfg(test)]
@@ -55,15 +79,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_guest_that_fails_or_falls_silent_says_where() {
+    fn a_failure_is_told_from_a_lockup_and_both_say_where() {
         let boot = |script: &str| {
             let mut guest = Command::new("sh");
             guest.args(["-c", script]);
-            failure(guest, Duration::from_secs(2)).unwrap()
+            follow(guest, Duration::from_secs(2)).unwrap()
         };
-        assert_eq!(boot(&format!("echo test a ... ok; echo {PASSED}")), None);
-        assert_eq!(boot("echo test a ... FAILED; echo test b ... ok").unwrap(), "test a ... FAILED");
-        let stalled = boot("echo test a ... ok; exec sleep 60").unwrap();
-        assert_eq!(stalled, "It fell silent for 2s at: test a ... ok");
+        assert!(boot(&format!("echo test a ... ok; echo {PASSED}")).has_passed());
+        let failed = boot("echo test a ... FAILED; echo test b ... ok");
+        assert!(!failed.has_passed() && !failed.has_locked_up() && failed.passed_tests().eq(["b"]));
+        assert_eq!(failed.trouble(), "test a ... FAILED");
+        let stalled = boot("echo test a ... ok; exec sleep 60");
+        assert!(stalled.has_locked_up() && boot("echo watchdog: BUG: soft lockup").has_locked_up());
+        assert_eq!(stalled.trouble(), "It fell silent at:\ntest a ... ok");
     }
 }

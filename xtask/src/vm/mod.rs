@@ -13,6 +13,9 @@ use xshell::{Shell, cmd};
 use crate::build::{self, Built};
 use crate::{install, tools};
 
+/// While one x86 CPU patches a tracepoint's code, QEMU before 8.1 can translate the passing breakpoint for the other
+/// and keep it, which then spins there for good. Switching a tracepoint in tracefs under load does the same.
+const REBOOTS: u32 = 2;
 /// The second has no CPU, and is there for pages to be moved to.
 const NODES: &str = "-object memory-backend-ram,id=near,size=1408M -numa node,memdev=near,cpus=0-1 \
                      -object memory-backend-ram,id=far,size=128M -numa node,memdev=far";
@@ -140,15 +143,24 @@ fn boot(shell: &Shell, machine: Machine, built: &Built, filter: &str) -> Result<
     };
     let packages = debian::unpack(shell, architecture, series)?;
     let skips: String = machine.skipped().split(' ').map(|module| format!("--skip {module}:: ")).collect();
-    let guest = image::Guest {
-        built,
-        packages: &packages,
-        is_arm64: machine.is_arm64(),
-        cpi: machine.icount_shift().map(|shift| 1 << shift),
-        filter: if filter.is_empty() { &skips } else { filter },
-    };
-    let directory = shell.create_temp_dir()?;
-    let qemu = machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?);
-    eprintln!("Booting {machine:?}");
-    console::failure(qemu, console::SILENCE)
+    let mut filter = if filter.is_empty() { skips } else { filter.to_owned() };
+    let mut reboots = if machine.is_arm64() { 0..0 } else { 0..REBOOTS };
+    loop {
+        let guest = image::Guest {
+            built,
+            packages: &packages,
+            is_arm64: machine.is_arm64(),
+            cpi: machine.icount_shift().map(|shift| 1 << shift),
+            filter: &filter,
+        };
+        let directory = shell.create_temp_dir()?;
+        let qemu = machine.qemu(packages.kernel.clone(), guest.pack(shell, directory.path())?);
+        eprintln!("Booting {machine:?}");
+        let transcript = console::follow(qemu, console::SILENCE)?;
+        if transcript.has_passed() || !transcript.has_locked_up() || reboots.next().is_none() {
+            return Ok((!transcript.has_passed()).then(|| transcript.trouble()));
+        }
+        eprintln!("The guest locked up. It gets another boot, for the tests that have not passed");
+        filter.extend(transcript.passed_tests().map(|name| format!(" --skip {name}")));
+    }
 }
