@@ -1,35 +1,67 @@
-//! Finds where the kernel has moved a page to, as it does in compaction and NUMA balancing.
+//! Finds where the kernel has copied an anonymous page to, by the time that it frees the page.
 //!
-//! No tracepoint has both pages. The kernel maps the new one, which tells its frame number, and then frees the old
-//! one. An anonymous page and its copy have the same mapping and the same index in it, which confirms the pair.
+//! No tracepoint has both pages. What ties them together is the page's place: its mapping, and its index in that.
 
 use aya_ebpf::macros::{map, raw_tracepoint};
-use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 
-use crate::kernel::{now_ns, read, setting};
+use crate::kernel::{Task, now_ns, read, setting};
 use crate::maps::Entry;
 
-/// The old page is freed at once. This only spares the search at other times.
-const MAX_AGE_NS: u64 = 100_000_000;
+/// The old page is freed at once, unless the thread has to wait for a CPU.
+const MAX_AGE_NS: u64 = 1_000_000_000;
 /// The bit of a page's mapping that says so.
 const ANONYMOUS: u64 = 1;
+/// The fewest pages that a huge one has.
+const HUGE: u64 = 512;
 
-/// The page table entry of the last page that was moved, and when.
+/// Compaction and NUMA balancing map the copy, and then free the old page. This is that page table entry, and its time.
 #[map]
-static LAST_MOVE: PerCpuArray<[u64; 2]> = PerCpuArray::with_max_entries(1, 0);
+static LAST_REMAPPED: PerCpuArray<[u64; 2]> = PerCpuArray::with_max_entries(1, 0);
+
+/// khugepaged allocates a huge page, isolates the small ones that it is to replace, and frees those.
+#[repr(C)]
+struct Merge {
+    thread: u64,
+    huge_page: u64,
+    pages: u64,
+    /// Of the last of the small pages.
+    place: [u64; 2],
+    time_ns: u64,
+}
+
+#[map]
+static LAST_MERGE: Array<Merge> = Array::with_max_entries(1, 0);
 
 #[raw_tracepoint(tracepoint = "remove_migration_pte")]
 fn page_remapped(ctx: RawTracePointContext) -> u32 {
-    if let Some(last) = LAST_MOVE.entry(0) {
+    if let Some(last) = LAST_REMAPPED.entry(0) {
         *last = [ctx.arg(1), now_ns()];
     }
     0
 }
 
-/// The mapping and the index.
 #[inline(always)]
-fn identity(page: u64) -> [u64; 2] {
+pub fn note_allocation(first: u64, pages: u64) {
+    if pages >= HUGE
+        && Task::current().never_runs_user_code()
+        && let Some(merge) = LAST_MERGE.entry(0)
+    {
+        *merge = Merge { thread: Task::current().0, huge_page: first, pages, place: [0; 2], time_ns: 0 };
+    }
+}
+
+#[raw_tracepoint(tracepoint = "mm_collapse_huge_page_isolate")]
+fn pages_isolated(ctx: RawTracePointContext) -> u32 {
+    if let Some(merge) = LAST_MERGE.entry(0).filter(|merge| merge.thread == Task::current().0) {
+        (merge.place, merge.time_ns) = (read(ctx.arg(0), setting!(layout.page_mapping)), now_ns());
+    }
+    0
+}
+
+#[inline(always)]
+fn place_of(page: u64) -> [u64; 2] {
     read(page.wrapping_mul(setting!(layout.page_struct_size).into()), setting!(layout.page_mapping))
 }
 
@@ -37,17 +69,27 @@ fn identity(page: u64) -> [u64; 2] {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn copy_of(first: u64, count: u64) -> u64 {
-    let Some(&mut [entry, time_ns]) = LAST_MOVE.entry(0) else { return 0 };
-    if now_ns() - time_ns > MAX_AGE_NS || identity(first)[0] & ANONYMOUS == 0 {
-        return 0;
+    let ([mapping, index], now_ns) = (place_of(first), now_ns());
+    let Some((merge, &mut [entry, remapped_ns])) = LAST_MERGE.entry(0).zip(LAST_REMAPPED.entry(0)) else { return 0 };
+    let is_recent = |time_ns: u64| mapping & ANONYMOUS != 0 && now_ns.wrapping_sub(time_ns) < MAX_AGE_NS;
+    let is_merged = merge.place[0] == mapping && merge.place[1].wrapping_sub(index) < merge.pages;
+    if is_recent(merge.time_ns) && is_merged && merge.thread == Task::current().0 {
+        merge.huge_page + (index & (merge.pages - 1) & count.wrapping_neg())
+    } else if is_recent(remapped_ns) {
+        remapped_copy(first, (entry / setting!(page_size).max(1)) & count.wrapping_neg())
+    } else {
+        0
     }
-    // Where the table of all pages starts is not known, but it is aligned, so the frame number gives the low bits.
+}
+
+/// Where the table of all pages starts is not known. It is aligned, so the frame number gives the copy's low bits.
+#[inline(always)]
+fn remapped_copy(page: u64, frame: u64) -> u64 {
     let (alignment, reach) = (u64::from(setting!(page_table_alignment)), u64::from(setting!(page_table_reach)));
-    let low_bits = (entry / setting!(page_size).max(1)) & alignment.wrapping_sub(1) & count.wrapping_neg();
-    let lowest = (first & alignment.wrapping_neg() | low_bits).wrapping_sub(reach * alignment);
+    let nearest = page & alignment.wrapping_neg() | frame & alignment.wrapping_sub(1);
     let mut copy = 0;
     for step in 0..2 * reach + 1 {
-        copy |= if_copy(lowest.wrapping_add(step * alignment), first);
+        copy |= if_copy(nearest.wrapping_add(step.wrapping_sub(reach).wrapping_mul(alignment)), page);
     }
     copy
 }
@@ -55,6 +97,6 @@ pub extern "C" fn copy_of(first: u64, count: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn if_copy(candidate: u64, page: u64) -> u64 {
-    let ([mapping, index], own) = (identity(candidate), identity(page));
+    let ([mapping, index], own) = (place_of(candidate), place_of(page));
     if candidate != page && mapping == own[0] && index == own[1] { candidate } else { 0 }
 }

@@ -13,7 +13,7 @@ use memprof_common::{
 use crate::filter;
 use crate::kernel::{KernelDice, SETTINGS, Task, TypedTask, add, load, now_ns, setting, since_boot_ns};
 use crate::maps::{Entry, notify, read_signal, ring};
-use crate::moves::copy_of;
+use crate::moves::{copy_of, note_allocation};
 use crate::stack::{Program, Scratch};
 
 const MIGRATE_MOVABLE: u64 = 1;
@@ -111,8 +111,11 @@ fn page_alloc(ctx: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn allocated(ctx: &RawTracePointContext) -> Option<()> {
-    let (process, scratch) = count(ctx, slot::PAGE_ALLOC, Program::PageAlloc)?;
     let (pages, follows) = (Pages::of(ctx), setting!(follows_pages) != 0);
+    if follows {
+        note_allocation(pages.first, pages.count);
+    }
+    let (process, scratch) = count(ctx, slot::PAGE_ALLOC, Program::PageAlloc)?;
     if follows {
         (scratch.sample.block, scratch.sample.block_size) = (pages.first, pages.count);
         scratch.sample.is_movable = (ctx.arg::<u64>(3) as u32 as u64 == MIGRATE_MOVABLE).into();

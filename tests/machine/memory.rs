@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use memprof_tests::{MIB, assert_close};
 
 use crate::sandbox;
@@ -33,17 +31,18 @@ fn a_failed_allocation_is_not_counted() {
 }
 
 #[test]
-fn pages_that_the_kernel_merges_behind_the_scenes_show_as_unexplained() {
+fn pages_that_the_kernel_merges_keep_their_stack_and_what_it_adds_is_unexplained() {
     let sandbox = sandbox();
     let settings = "/sys/kernel/mm/transparent_hugepage/khugepaged";
-    let memprof = sandbox.start_ready("exec memprof record -- holding moved");
+    let memprof = sandbox.start_ready("exec memprof record -- holding merged");
     sandbox.run(&format!("echo 100000 > {settings}/pages_to_scan; echo 10 > {settings}/scan_sleep_millisecs"));
-    std::thread::sleep(Duration::from_secs(3));
+    let all_merged = "[ $(awk '/AnonHugePages/ { print $2 }' /proc/$(pidof holding)/smaps_rollup) = 131072 ]";
+    sandbox.run(&format!("for _ in $(seq 100); do {all_merged} && exit; sleep 0.1; done; false"));
     sandbox.run(&format!("echo 10000 > {settings}/scan_sleep_millisecs"));
     memprof.go().succeeded();
     let live = sandbox.folded("-e page-live");
-    assert!(live.value("[unexplained]") > 32.0 * MIB, "{live:?}");
-    assert_close(live.value("[anonymous]") / MIB, 64.0, 0.1);
+    assert_close(live.value("[anonymous];...;takes_pages") / MIB, 48.0, 0.1);
+    assert_close(live.value("[unexplained]") / MIB, 64.0, 0.1);
 }
 
 #[test]

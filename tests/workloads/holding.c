@@ -128,6 +128,15 @@ static void huge_pages_are_moved(void) {
     CHECK(syscall(SYS_mbind, start, 64 * MIB, MPOL_BIND, &nodes, 3, MPOL_MF_MOVE | MPOL_MF_STRICT) == 0 && munmap(start, 16 * MIB) == 0);
 }
 
+/* Lets khugepaged merge 64 MiB that are in use, and fill up 64 MiB that hardly are. Then a quarter of the former is freed. */
+static void is_merged(void) {
+    char *dense = takes_pages(), *sparse = reserved(64 * MIB, MADV_NOHUGEPAGE);
+    for (size_t at = 0; at < 64 * MIB; at += 2 * MIB) sparse[at] = 1;
+    CHECK(madvise(dense, 64 * MIB, MADV_HUGEPAGE) == 0 && madvise(sparse, 64 * MIB, MADV_HUGEPAGE) == 0);
+    wait_for_go();
+    CHECK(munmap(dense, 16 * MIB) == 0 && usleep(400000) == 0);
+}
+
 int main(int argc, char **argv) {
     CHECK(argc > 1);
     size_t mib = argc > 2 ? (size_t)number(argv[2]) : 0;
@@ -141,7 +150,8 @@ int main(int argc, char **argv) {
     if (is(argv[1], "send")) sends();
     if (is(argv[1], "few")) takes_few();
     if (is(argv[1], "oom")) takes_more(), runs_away();
-    if (is(argv[1], "moved")) madvise(takes_pages(), 64 * MIB, MADV_HUGEPAGE), wait_for_go();
+    if (is(argv[1], "waits")) takes_pages(), wait_for_go();
+    if (is(argv[1], "merged")) is_merged();
     if (is(argv[1], "compacted") || is(argv[1], "rebound")) is_moved(is(argv[1], "rebound"), mib);
     if (is(argv[1], "rebound-huge")) huge_pages_are_moved();
     if (older) takes_more(), munmap(older, 48 * MIB), usleep(400000);

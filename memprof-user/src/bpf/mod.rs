@@ -31,8 +31,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprof.bpf.o");
 pub const MAX_PROCESSES: u32 = 32_768;
 const MAX_COUNTED_STACKS: u32 = 8192;
 const MAX_PAGE_SITES: u32 = 8192;
-/// A kernel without transparent huge pages lacks this tracepoint.
-const HUGE_PAGE_REMAPPED: &str = "remove_migration_pmd";
+/// A kernel without transparent huge pages lacks these tracepoints.
+const OF_HUGE_PAGES: [&str; 2] = ["remove_migration_pmd", "mm_collapse_huge_page_isolate"];
 
 pub struct Plan {
     pub settings: Settings,
@@ -54,7 +54,8 @@ impl Plan {
             (true, "process_fork", "sched_process_fork"),
             (true, "process_oom", "mark_victim"),
             (self.settings.follows_pages != 0, "page_remapped", "remove_migration_pte"),
-            (self.settings.follows_pages != 0, "page_remapped", HUGE_PAGE_REMAPPED),
+            (self.settings.follows_pages != 0, "page_remapped", OF_HUGE_PAGES[0]),
+            (self.settings.follows_pages != 0, "pages_isolated", OF_HUGE_PAGES[1]),
             (self.page_free, "page_free", "mm_page_free"),
             (self.page_alloc, "page_alloc", "mm_page_alloc"),
             (self.off_cpu, "wakeup", "sched_wakeup"),
@@ -201,7 +202,7 @@ impl Probes {
         for &(name, tracepoint) in &self.tracepoints {
             let program = program::<RawTracePoint>(&mut self.ebpf, name)?;
             let link = match program.attach(tracepoint) {
-                Err(_) if tracepoint == HUGE_PAGE_REMAPPED => continue,
+                Err(_) if OF_HUGE_PAGES.contains(&tracepoint) => continue,
                 link => link.with_context(|| format!("tracepoint {tracepoint}"))?,
             };
             self.attached.push(program.take_link(link)?);

@@ -18,8 +18,8 @@ use crate::unwind::{self, Frame, Snapshot, Unwinder};
 const PROBE_FUNCTIONS: [&str; 5] = ["bpf_prog_", "bpf_get_stack", "bpf_trace_run", "__bpf_trace_", "__traceiter_"];
 /// What allocates below one of these, it does for the page cache.
 const CACHE_FUNCTIONS: [&str; 6] = ["filemap_", "__filemap_", "page_cache_", "__page_cache_", "pagecache_", "shmem_"];
-/// What allocates below this takes the place of a page that has a holder already.
-const MOVING_FUNCTION: &str = "migrate_pages";
+/// What allocates below one of these takes the place of pages that have a holder already.
+const MOVING_FUNCTIONS: [&str; 2] = ["migrate_pages", "khugepaged"];
 /// What is kept from one window to the next although nothing uses it, unless memory is short.
 const CACHED_PLACES: usize = 30_000;
 const CACHED_SCRIPT_FUNCTIONS: usize = 8192;
@@ -189,7 +189,7 @@ impl Stacks {
                     place: self.places.named(shown, Kind::Kernel),
                     is_probe: starts_as(&PROBE_FUNCTIONS),
                     purpose: match () {
-                        () if starts_as(&[MOVING_FUNCTION]) => Purpose::Move,
+                        () if starts_as(&MOVING_FUNCTIONS) => Purpose::Move,
                         () if starts_as(&CACHE_FUNCTIONS) => Purpose::Cache,
                         () => Purpose::Other,
                     },
