@@ -30,7 +30,7 @@ losses! {
     HeapTableFull "heap-table-full" "missing from heap-live: the heap library has too many sampled blocks at once",
     MappingsLost "mappings-lost" "records of new mappings were lost; memprof read /proc again",
     FileGone "file-gone" "no names: a mapped file was gone, or did not answer, when memprof opened it",
-    FileUnreadable "file-unreadable" "no names: a mapped file is damaged, or was rewritten in place",
+    FileUnreadable "file-unreadable" "no names: a mapped file is damaged, was rewritten in place, or takes too much memory to read",
     StackTooDeep "stack-too-deep" "incomplete: the stack is deeper than the limit, or goes on in another stack",
     StackUnreadable "stack-unreadable" "incomplete: a page of the stack could not be read",
     NoUnwindData "no-unwind-data" "incomplete: code with neither unwind tables nor frame pointers",

@@ -168,8 +168,9 @@ pub fn soak() {
 /// Beside its own churn and that of the busy host. The two times are five minutes apart, and move on by a second.
 pub fn leak() {
     let sandbox = Sandbox::default();
-    sandbox.isolated(&format!(
-        "{}\nagent; leaky 500 1 & sleep 20; echo $(date +%s) > start; sleep 362; finish",
+    let output = sandbox.isolated(&format!(
+        "{}\nmoved() {{ awk '/pgmigrate_success/ {{ print $2 }}' /proc/vmstat; }}; before=$(moved)
+         agent; leaky 500 1 & sleep 20; echo $(date +%s) > start; sleep 362; finish; echo moved $(($(moved) - before))",
         busy_host(&churn())
     ));
     let start: u64 = sandbox.read("start").trim().parse().unwrap();
@@ -184,8 +185,7 @@ pub fn leak() {
                 .unwrap()
                 .iter()
                 .map(|row| (&row["name"], row["self"]["change"].as_f64().unwrap()));
-            let grown = changes.filter(|&(_, change)| change > 0.0);
-            grown
+            changes
                 .enumerate()
                 .find(|(_, (name, _))| *name == "leak")
                 .map(|(rank, (_, change))| (rank, change / MIB))
@@ -196,5 +196,6 @@ pub fn leak() {
         let [least, most] = [f64::min, f64::max].map(|pick| pairs.iter().map(|pair| pair.1).reduce(pick).unwrap());
         row(&[among.to_owned(), pairs.len().to_string(), within(1), within(3), format!("{least:.2} to {most:.2} MiB")]);
     }
-    println!("\n{:.0} GiB were allocated.", sandbox.windows("-e page-alloc").total() / MIB / 1024.0);
+    let allocated = sandbox.windows("-e page-alloc").total() / MIB / 1024.0;
+    println!("\n{allocated:.0} GiB were allocated, and the kernel moved {} pages.", output.fact("moved"));
 }

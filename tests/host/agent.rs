@@ -100,6 +100,39 @@ fn a_leak_beside_churn_ranks_first_in_growth_and_a_restart_is_a_break() {
 }
 
 #[test]
+fn memory_that_comes_and_goes_does_not_outrank_a_leak_and_old_windows_are_not_read_for_it() {
+    let sandbox = Sandbox::default();
+    sandbox.isolated(&format!(
+        "agent {BRISK}; leaky 60 300 & windows 6; now > from
+         for time in first second; do sleep 0.4; now > before-$time; sleep 0.4; (sleep 0.6; now > $time; sleep 0.5) | holding waits; done; finish"
+    ));
+    let times = |from: &str| format!("d -e page-live --base-until $(cat {from}) --until $(cat second)");
+    let growth = sandbox.json(&format!("memprof top {} --json", times("from")));
+    let rows = growth["functions"].as_array().unwrap();
+    let passing = &rows.iter().find(|row| row["name"] == "takes_pages").unwrap()["self"];
+    assert!(rows[0]["name"] == "leak" && rows[0]["self"]["significant"] == true, "{growth}");
+    assert!(
+        passing["change"].as_f64() > rows[0]["self"]["change"].as_f64() && passing["significant"] == false,
+        "{growth}"
+    );
+    sandbox.run(&format!("memprof flamegraph {} -o change.svg", times("from")));
+    let graph = sandbox.svg("change.svg");
+    assert!(
+        graph.frames.iter().any(|frame| frame.name.ends_with("] leak") && frame.is_red())
+            && graph.frame("takes_pages").is_grey()
+    );
+    // Where it has only come, it is the largest growth.
+    assert_eq!(
+        sandbox.json(&format!("memprof top {} --json", times("before-second")))["functions"][0]["name"],
+        "takes_pages"
+    );
+
+    sandbox.run(&format!("truncate -s -7 {}", windows(&sandbox)[0]));
+    assert_eq!(sandbox.run(&format!("memprof top {}; memprof top d -e page-live", times("from"))).stderr, "");
+    assert!(sandbox.run("memprof top d").stderr.contains("skipped a window"));
+}
+
+#[test]
 fn after_fifty_kills_every_window_opens_and_nothing_stays_in_the_kernel() {
     let sandbox = Sandbox::default();
     sandbox.isolated(
@@ -169,6 +202,25 @@ fn near_its_memory_limit_it_sheds_but_loses_no_samples() {
     sandbox.windows("").assert_split(4.0);
     sandbox.isolated(&format!("agent {BRISK}; windows 2; finish"));
     assert!(sandbox.logged("shedding").is_empty());
+}
+
+#[test]
+fn a_symbol_table_that_outgrows_the_memory_budget_costs_only_its_own_names() {
+    let sandbox = Sandbox::default();
+    sandbox.run(
+        "head -c 14M /dev/zero > zeros; objcopy --strip-debug --add-section .padding=zeros $W/split mini; xz -0 mini
+         objcopy --strip-all --add-section .gnu_debugdata=mini.xz $W/split large",
+    );
+    let record = |flags: &str| {
+        sandbox.isolated(&format!("rm -rf d; agent {BRISK} -F 199 {flags}; ./large 0.5; split 0.5; finish"));
+        assert!(sandbox.windows("--comm split").share("half") > 0.3);
+        (
+            sandbox.windows("--comm large").share("half"),
+            sandbox.run("memprof info d").stdout.contains("too much memory"),
+        )
+    };
+    assert_eq!(record("--max-memory 24M"), (0.0, true));
+    assert!(matches!(record(""), (0.3.., false)));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Decides the sampling rate from what the last window cost.
+//! Decides the sampling rate from what the last window cost, and when memory is short.
 
 use crate::model::Run;
 
@@ -13,8 +13,6 @@ pub struct Budget {
     /// Of all the machine's CPUs.
     pub cpu_share: f64,
     pub disk_bytes_per_second: f64,
-    /// Without one, it goes by the size of the BPF maps.
-    pub memory_bytes: Option<u64>,
 }
 
 impl Budget {
@@ -33,13 +31,28 @@ impl Budget {
             _ => (halved, "a window outgrew its part of --max-disk"),
         }
     }
+}
 
-    /// The maps grow with the machine's memory and CPUs.
-    pub fn memory_bytes(&self, table_bytes: u64) -> u64 {
-        self.memory_bytes.unwrap_or(LEAST_DEFAULT_MEMORY_BYTES.max(2 * table_bytes))
+#[derive(Clone, Copy)]
+pub struct MemoryBudget {
+    limit_bytes: u64,
+    /// What the BPF maps take of it.
+    pub table_bytes: u64,
+}
+
+impl MemoryBudget {
+    /// The maps grow with the machine's memory and CPUs, and so does the default. `None` if they leave too little.
+    pub fn new(asked_bytes: Option<u64>, table_bytes: u64) -> Option<Self> {
+        let limit_bytes = asked_bytes.unwrap_or(LEAST_DEFAULT_MEMORY_BYTES.max(2 * table_bytes));
+        (table_bytes <= limit_bytes / 4 * 3).then_some(Self { limit_bytes, table_bytes })
     }
 
-    pub fn is_short_of_memory(&self, bytes: u64, table_bytes: u64) -> bool {
-        bytes > self.memory_bytes(table_bytes) / 5 * 4
+    /// What the symbol worker may allocate for one file.
+    pub fn worker_bytes(asked_bytes: Option<u64>) -> u64 {
+        asked_bytes.unwrap_or(LEAST_DEFAULT_MEMORY_BYTES) / 2
+    }
+
+    pub fn is_short(&self, bytes: u64) -> bool {
+        bytes > self.limit_bytes / 5 * 4
     }
 }

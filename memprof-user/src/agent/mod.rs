@@ -15,8 +15,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 pub use budget::Budget;
+use budget::MemoryBudget;
 use keeper::Keeper;
 pub use keeper::Retention;
 pub use status::Happening;
@@ -42,28 +43,34 @@ pub struct Settings {
     pub window: Duration,
     pub retention: Retention,
     pub budget: Budget,
+    pub max_memory_bytes: Option<u64>,
     pub metrics: Option<SocketAddr>,
     pub clients: Vec<Client>,
 }
 
 /// Returns once the last window is written. `log` is called from several threads.
-pub async fn run(settings: Settings, options: Options, signals: &mut Signals, log: fn(Happening)) -> Result<Finished> {
-    let Settings { directory, window, retention, budget, metrics, clients } = settings;
+pub async fn run(
+    settings: Settings,
+    mut options: Options,
+    signals: &mut Signals,
+    log: fn(Happening),
+) -> Result<Finished> {
+    let Settings { directory, window, retention, budget, max_memory_bytes, metrics, clients } = settings;
     let (system, shared) = (System::default(), Arc::new(Shared::new(log)));
     crate::sys::memory::keep_no_large_blocks();
     let keeper = Keeper::open(&directory, retention, &shared)?;
     metrics.map(|address| metrics::serve(address, window, &shared)).transpose()?;
     let samples_per_second = options.frequency_hz * (options.events.len() * system.online_cpus().len()) as u64;
     let check_every = Duration::from_secs_f64((MAX_ROWS as f64 / 4.0 / samples_per_second as f64).clamp(0.1, 10.0));
+    options.worker.max_data_bytes = MemoryBudget::worker_bytes(max_memory_bytes);
     let mut capture = Capture::prepare(options)?;
     let table_bytes = system.own_map_bytes();
-    ensure!(
-        table_bytes <= budget.memory_bytes(table_bytes) / 4 * 3,
+    let memory = MemoryBudget::new(max_memory_bytes, table_bytes).with_context(|| format!(
         "the tables for this machine take {}, which leaves too little of --max-memory. Raise that, or leave pages out with -e cpu",
         amount(table_bytes, Unit::Bytes)
-    );
+    ))?;
     clients.into_iter().try_for_each(|client| pusher::start(client, &keeper, window, &shared))?;
-    let writer = Writer::start(keeper, budget, table_bytes, &shared)?;
+    let writer = Writer::start(keeper, budget, memory, &shared)?;
     capture.begin()?;
     crate::sys::memory::trim();
     log::info!("sampling");

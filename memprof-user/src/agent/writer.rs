@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::budget::Budget;
+use super::budget::{Budget, MemoryBudget};
 use super::keeper::Keeper;
 use super::status::{Happening, Shared};
 use super::top::Top;
@@ -34,12 +34,12 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(keeper: Keeper, budget: Budget, table_bytes: u64, shared: &Arc<Shared>) -> Result<Self> {
+    pub fn start(keeper: Keeper, budget: Budget, memory: MemoryBudget, shared: &Arc<Shared>) -> Result<Self> {
         let ((jobs, queue), (system, top, snapshots, notes)) = (mpsc::sync_channel(MAX_WAITING), Default::default());
         let mut desk = Desk {
             keeper,
             budget,
-            table_bytes,
+            memory,
             shared: Arc::clone(shared),
             system,
             top,
@@ -91,7 +91,7 @@ fn dropped(shared: &Shared, reason: String) {
 struct Desk {
     keeper: Keeper,
     budget: Budget,
-    table_bytes: u64,
+    memory: MemoryBudget,
     shared: Arc<Shared>,
     system: System,
     top: Top,
@@ -122,9 +122,8 @@ impl Desk {
         self.snapshots.push(Snapshot { time_ns, files });
         // The rings are among the tables already.
         let mapped: usize = bpf::mapped_rings().iter().flatten().map(|&(_, length)| length).sum();
-        let memory_bytes = own_bytes.saturating_sub(mapped as u64) + self.table_bytes;
-        let (is_short, mut status) =
-            (self.budget.is_short_of_memory(memory_bytes, self.table_bytes), self.shared.status());
+        let memory_bytes = own_bytes.saturating_sub(mapped as u64) + self.memory.table_bytes;
+        let (is_short, mut status) = (self.memory.is_short(memory_bytes), self.shared.status());
         status.memory_bytes = memory_bytes;
         if !std::mem::replace(&mut status.is_short_of_memory, is_short) && is_short {
             drop(status);

@@ -1,7 +1,6 @@
 //! Adds samples up into windows. It knows nothing of the kernel, so samples can be replayed through it.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 use anyhow::Result;
 use indexmap::IndexMap;
@@ -21,6 +20,7 @@ use crate::process::{CgroupNames, Processes};
 use crate::procfs::System;
 use crate::runtimes::{Leftovers, Policy, Runtimes};
 use crate::symbols::Detail;
+use crate::symbols::worker::Recipe;
 use crate::unwind::Snapshot;
 
 /// Samples arrive no later than this, so older history can go.
@@ -72,16 +72,16 @@ pub fn scaled(value: u64, enabled_ns: u64, running_ns: u64) -> u64 {
 }
 
 impl Collector {
-    /// `memprof` is the program that names addresses. A continuous one carries what is held from window to window.
+    /// A continuous one carries what is held from window to window.
     pub fn new(
         events: Vec<EventSpec>,
         processes: Processes,
         system: &System,
         policy: Policy,
-        memprof: PathBuf,
+        worker: Recipe,
     ) -> Result<Self> {
         let is_continuous = policy.is_continuous;
-        let places = Places::new(memprof, if is_continuous { Detail::Functions } else { Detail::Lines })?;
+        let places = Places::new(worker, if is_continuous { Detail::Functions } else { Detail::Lines })?;
         let (ledger, start_ns, charged_ns, heap_users, marks, sums) = Default::default();
         Ok(Self {
             processes,

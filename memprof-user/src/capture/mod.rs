@@ -57,7 +57,6 @@ use crate::model::{Run, TICK_NS};
 use crate::process::Processes;
 use crate::procfs::System;
 use crate::runtimes::{self, Policy};
-use crate::symbols::worker;
 use crate::sys::{clock, launch};
 
 /// Targets' files that are kept open at once, where the limit on descriptors allows.
@@ -118,8 +117,7 @@ impl Capture {
             is_launched: options.target.is_command(),
             is_continuous: options.is_continuous,
         };
-        let mut collector =
-            Collector::new(options.events.clone(), processes, &system, policy, worker::OWN_PROGRAM.into())?;
+        let mut collector = Collector::new(options.events.clone(), processes, &system, policy, options.worker.clone())?;
         let pace = Pace::of(&options);
         (collector.ledger.standing_notes, collector.grain) = (notes, (pace.system_ns / TICK_NS) as u32);
         collector.stacks.kernel_is_hidden = !system.shows_kernel_symbols();

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{EventSpec, Target};
+use crate::symbols::worker::Recipe;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Unwind {
@@ -38,11 +39,12 @@ pub struct Options {
     pub is_continuous: bool,
     /// In place of the name that the machine has here.
     pub host: Option<String>,
+    pub worker: Recipe,
 }
 
 impl Options {
     pub fn new(target: Target, events: Vec<EventSpec>, frequency_hz: u64) -> Self {
-        let (page_interval, heap_interval, attaches, duration, is_continuous, host) = Default::default();
+        let (page_interval, heap_interval, attaches, duration, is_continuous, host, worker) = Default::default();
         let (unwind, frames) = (Unwind::Auto, Frames::Both);
         Self {
             target,
@@ -56,6 +58,7 @@ impl Options {
             duration,
             is_continuous,
             host,
+            worker,
         }
     }
 

@@ -15,6 +15,7 @@ use super::ledger::Ledger;
 use crate::model::{Builder, Frame, Function, Kind, Location, Module};
 use crate::process::{Binary, Root, SourceLine, TargetFile};
 use crate::runtimes::Ticket;
+use crate::symbols::worker::Recipe;
 use crate::symbols::{Address, Detail, Namer, Reply, Request};
 use crate::sys::target_file::shared_path;
 
@@ -104,10 +105,9 @@ pub struct Places {
 }
 
 impl Places {
-    /// `memprof` is the program that names addresses.
-    pub fn new(memprof: std::path::PathBuf, detail: Detail) -> std::io::Result<Self> {
+    pub fn new(worker: Recipe, detail: Detail) -> std::io::Result<Self> {
         let (open, modules, in_modules, in_binaries, named, by_ticket) = Default::default();
-        Ok(Self { namer: Namer::start(memprof)?, detail, open, modules, in_modules, in_binaries, named, by_ticket })
+        Ok(Self { namer: Namer::start(worker)?, detail, open, modules, in_modules, in_binaries, named, by_ticket })
     }
 
     pub fn named(&mut self, name: &str, kind: Kind) -> Place {

@@ -179,8 +179,8 @@ pub fn run() -> Result<u8> {
             cpu_share: if is_bundle { f64::INFINITY } else { args.max_cpu },
             disk_bytes_per_second: (args.max_disk as f64 / args.retain.as_secs_f64())
                 .max(least_window_bytes / window.as_secs_f64()),
-            memory_bytes: args.max_memory,
         },
+        max_memory_bytes: args.max_memory,
         metrics: args.metrics,
         clients: args.servers.clients()?,
     };

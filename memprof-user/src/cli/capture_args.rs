@@ -151,17 +151,13 @@ impl CaptureArgs {
         let attaches = self.attach || !self.no_attach && matches!(target, Target::Command(..) | Target::Processes(_));
         let (frequency_hz, page_interval) = (self.frequency.unwrap_or(default_hz), self.page_interval);
         Ok(Options {
-            target,
-            events,
-            frequency_hz,
             page_interval,
             heap_interval: self.heap_interval,
             unwind: self.unwind,
             frames,
             attaches,
             duration: self.duration,
-            is_continuous: false,
-            host: None,
+            ..Options::new(target, events, frequency_hz)
         })
     }
 

@@ -98,7 +98,9 @@ enum Verb {
     /// Print the man page
     Man,
     #[command(name = worker::VERB, hide = true)]
-    Worker,
+    Worker {
+        max_data_bytes: u64,
+    },
     #[command(name = crate::experiment::VERB, hide = true)]
     Perform {
         experiment: String,
@@ -129,7 +131,7 @@ fn run(verb: Verb) -> Result<u8> {
         Verb::Completions { shell } => manual::completions(shell, Cli::command()).map(|()| 0),
         Verb::Man => manual::man(Cli::command()).map(|()| 0),
         Verb::Perform { experiment } => crate::experiment::perform(&serde_json::from_str(&experiment)?).map(|()| 0),
-        Verb::Worker => worker::serve().map(|()| 0),
+        Verb::Worker { max_data_bytes } => worker::serve(max_data_bytes).map(|()| 0),
     }
 }
 

@@ -19,7 +19,7 @@ pub fn name_from_directories(recording: &mut Recording, directories: &[PathBuf])
             unnamed.entry(build_id).or_default().push((index, Address { address, function: None }));
         }
     }
-    let mut namer = Namer::start(super::worker::OWN_PROGRAM.into())?;
+    let mut namer = Namer::start(Default::default())?;
     for directory in directories {
         ensure!(
             directory.exists(),

@@ -5,11 +5,11 @@ use std::io::{self, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
+use super::worker::Recipe;
 use super::{Detail, Reply, Request, debuginfod, worker};
 use crate::sys::launch::CREDENTIALS;
 
@@ -25,15 +25,14 @@ pub struct Namer<T> {
 }
 
 impl<T> Namer<T> {
-    /// `program` is memprof, which the worker runs as.
-    pub fn start(program: PathBuf) -> io::Result<Self> {
+    pub fn start(recipe: Recipe) -> io::Result<Self> {
         let ((requests, queue), (done, replies)) = (mpsc::channel::<Request>(), mpsc::channel());
         std::thread::Builder::new().name("names".into()).spawn(move || {
-            let mut worker = Worker::start(&program).ok();
+            let mut worker = Worker::start(&recipe).ok();
             for mut request in queue {
-                let reply = ask(&mut worker, &program, &request, DEADLINE + debuginfod::time_limit()).or_else(|| {
+                let reply = ask(&mut worker, &recipe, &request, DEADLINE + debuginfod::time_limit()).or_else(|| {
                     request.detail = Detail::OwnFunctions;
-                    ask(&mut worker, &program, &request, DEADLINE_WITHOUT_DEBUG_INFO)
+                    ask(&mut worker, &recipe, &request, DEADLINE_WITHOUT_DEBUG_INFO)
                 });
                 let _ = done.send(reply.unwrap_or_default());
             }
@@ -62,9 +61,9 @@ impl<T> Namer<T> {
 }
 
 /// A worker that fails is dropped, and the next request starts another.
-fn ask(slot: &mut Option<Worker>, program: &Path, request: &Request, deadline: Duration) -> Option<Reply> {
+fn ask(slot: &mut Option<Worker>, recipe: &Recipe, request: &Request, deadline: Duration) -> Option<Reply> {
     let exchange = || -> anyhow::Result<(Worker, Reply)> {
-        let mut worker = slot.take().map_or_else(|| Worker::start(program), Ok)?;
+        let mut worker = slot.take().map_or_else(|| Worker::start(recipe), Ok)?;
         worker.socket.get_ref().set_read_timeout(Some(deadline))?;
         worker.socket.get_ref().set_write_timeout(Some(deadline))?;
         worker.socket.get_mut().write_all(&rmp_serde::to_vec(request)?)?;
@@ -83,13 +82,13 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(program: &Path) -> io::Result<Self> {
+    fn start(recipe: &Recipe) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(program);
+        let mut command = Command::new(&recipe.program);
         // In a group of its own, where the terminal's Ctrl-C does not reach it.
         command
             .arg0("memprof")
-            .arg(worker::VERB)
+            .args([worker::VERB, &recipe.max_data_bytes.to_string()])
             .process_group(0)
             .env_remove(CREDENTIALS[0])
             .env_remove(CREDENTIALS[1]);

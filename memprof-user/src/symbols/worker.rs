@@ -3,6 +3,7 @@
 use std::io::{BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -12,12 +13,24 @@ use crate::sys::{clock, launch};
 
 /// The hidden verb that runs it.
 pub const VERB: &str = "name-addresses";
-pub const OWN_PROGRAM: &str = "/proc/self/exe";
-/// A file that unpacks to more than this costs its names, not the host's memory.
-const MAX_DATA_BYTES: u64 = 4 << 30;
 
-pub fn serve() -> Result<()> {
-    launch::confine_self(MAX_DATA_BYTES);
+/// How to start one.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    /// memprof.
+    pub program: PathBuf,
+    /// A file that takes more than this to read costs its names, not the host's memory.
+    pub max_data_bytes: u64,
+}
+
+impl Default for Recipe {
+    fn default() -> Self {
+        Self { program: "/proc/self/exe".into(), max_data_bytes: 4 << 30 }
+    }
+}
+
+pub fn serve(max_data_bytes: u64) -> Result<()> {
+    launch::confine_self(max_data_bytes);
     let mut socket = BufReader::new(UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?));
     let (mut servers, mut cpu_before_ns) = (Client::from_environment(), 0);
     while let Ok(request) = rmp_serde::from_read::<_, Request>(&mut socket) {

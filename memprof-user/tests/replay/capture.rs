@@ -61,9 +61,14 @@ impl Replay {
     pub fn new(captured: &Captured, events: &str) -> Self {
         let (system, events) = (System::default(), select(&[events.to_owned()]).unwrap());
         let processes = Processes::new(system.clone(), false, 64);
-        let mut collector =
-            Collector::new(events, processes, &system, Default::default(), env!("CARGO_BIN_EXE_memprof").into())
-                .unwrap();
+        let mut collector = Collector::new(
+            events,
+            processes,
+            &system,
+            Default::default(),
+            memprof::symbols::worker::Recipe { program: env!("CARGO_BIN_EXE_memprof").into(), ..Default::default() },
+        )
+        .unwrap();
         collector.start_at(clock::monotonic_ns());
         collector.processes.expect(PID);
         let mut replay = Self { collector };
