@@ -13,8 +13,6 @@ use crate::maps::Entry;
 const MAX_AGE_NS: u64 = 1_000_000_000;
 /// The bit of a page's mapping that says so.
 const ANONYMOUS: u64 = 1;
-/// The fewest pages that a huge one has.
-const HUGE: u64 = 512;
 
 /// Compaction and NUMA balancing map the copy, and then free the old page. This is that page table entry, and its time.
 #[map]
@@ -42,14 +40,15 @@ fn page_remapped(ctx: RawTracePointContext) -> u32 {
     0
 }
 
-#[inline(always)]
-pub fn note_allocation(first: u64, pages: u64) {
-    if pages >= HUGE
-        && Task::current().never_runs_user_code()
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn note_huge_page(first: u64, pages: u64) -> u32 {
+    if Task::current().never_runs_user_code()
         && let Some(merge) = LAST_MERGE.entry(0)
     {
-        *merge = Merge { thread: Task::current().0, huge_page: first, pages, place: [0; 2], time_ns: 0 };
+        (merge.thread, merge.huge_page, merge.pages, merge.time_ns) = (Task::current().0, first, pages, 0);
     }
+    0
 }
 
 #[raw_tracepoint(tracepoint = "mm_collapse_huge_page_isolate")]

@@ -13,10 +13,12 @@ use memprof_common::{
 use crate::filter;
 use crate::kernel::{KernelDice, SETTINGS, Task, TypedTask, add, load, now_ns, setting, since_boot_ns};
 use crate::maps::{Entry, notify, read_signal, ring};
-use crate::moves::{copy_of, note_allocation};
+use crate::moves::{copy_of, note_huge_page};
 use crate::stack::{Program, Scratch};
 
 const MIGRATE_MOVABLE: u64 = 1;
+/// That of the smallest huge page.
+const HUGE_ORDER: u64 = 9;
 /// Of a larger block, only this many words' worth of pages is followed.
 const MAX_WORDS: u64 = 33;
 const CPU_QUOTA: Quota = Quota { samples: 64, period_ns: 100_000_000, max_doublings: 12 };
@@ -104,6 +106,12 @@ extern "C" fn on_block_word(first: u64, count: u64, action: u32) -> u32 {
 fn page_alloc(ctx: RawTracePointContext) -> u32 {
     // The tracepoint also fires for a failed allocation, with no page.
     if ctx.arg::<u64>(0) != 0 {
+        // Loaded apart, or the verifier would follow all the rest once for each size.
+        // SAFETY: a context is the tracepoint's arguments.
+        if load(unsafe { &*ctx.as_ptr().cast::<u64>().add(1) }) >= HUGE_ORDER {
+            let Pages { first, count } = Pages::of(&ctx);
+            note_huge_page(first, count);
+        }
         allocated(&ctx);
     }
     0
@@ -111,11 +119,8 @@ fn page_alloc(ctx: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn allocated(ctx: &RawTracePointContext) -> Option<()> {
-    let (pages, follows) = (Pages::of(ctx), setting!(follows_pages) != 0);
-    if follows {
-        note_allocation(pages.first, pages.count);
-    }
     let (process, scratch) = count(ctx, slot::PAGE_ALLOC, Program::PageAlloc)?;
+    let (pages, follows) = (Pages::of(ctx), setting!(follows_pages) != 0);
     if follows {
         (scratch.sample.block, scratch.sample.block_size) = (pages.first, pages.count);
         scratch.sample.is_movable = (ctx.arg::<u64>(3) as u32 as u64 == MIGRATE_MOVABLE).into();
