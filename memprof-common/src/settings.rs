@@ -79,7 +79,7 @@ pub struct Settings {
     pub page_words: u32,
     /// The number of pages to which the start of the kernel's table of all pages is aligned: a power of two.
     pub page_table_alignment: u32,
-    /// How many of those lie between any two pages, at most.
+    /// How many of those a page is looked for away from its copy.
     pub page_table_reach: u32,
     /// Whether frees are counted and sampled where they happen.
     pub samples_frees: u32,

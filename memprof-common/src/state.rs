@@ -42,7 +42,9 @@ pub mod signal {
     /// When user space was last woken for a new program, and for a new container.
     pub const NEW_PROGRAM_NS: u32 = 4;
     pub const NEW_CONTAINER_NS: u32 = 5;
-    pub const COUNT: u32 = 6;
+    /// The place of frame 0 in the kernel's table of all pages, once it has been found.
+    pub const PAGE_OF_FRAME_ZERO: u32 = 6;
+    pub const COUNT: u32 = 7;
 }
 
 /// A block this long always counts in full: user space fetches its stack if the switch did not take it.

@@ -5,14 +5,19 @@
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
+use memprof_common::{Dice, signal};
 
-use crate::kernel::{Task, now_ns, read, setting};
-use crate::maps::Entry;
+use crate::kernel::{KernelDice, Task, now_ns, read, setting};
+use crate::maps::{Entry, SIGNALS};
 
 /// The old page is freed at once, unless the thread has to wait for a CPU.
 const MAX_AGE_NS: u64 = 1_000_000_000;
 /// The bit of a page's mapping that says so.
 const ANONYMOUS: u64 = 1;
+/// Of a page table entry.
+const ADDRESS_BITS: u64 = (1 << 48) - 1;
+/// Where there are more, as on a large arm64 machine, the first few moves go unnoticed.
+const MAX_CANDIDATES: u64 = 32;
 
 /// Compaction and NUMA balancing map the copy, and then free the old page. This is that page table entry, and its time.
 #[map]
@@ -75,20 +80,27 @@ pub extern "C" fn copy_of(first: u64, count: u64) -> u64 {
     if is_recent(merge.time_ns) && is_merged && merge.thread == Task::current().0 {
         merge.huge_page + (index & (merge.pages - 1) & count.wrapping_neg())
     } else if is_recent(remapped_ns) {
-        remapped_copy(first, (entry / setting!(page_size).max(1)) & count.wrapping_neg())
+        remapped_copy(first, ((entry & ADDRESS_BITS) / setting!(page_size).max(1)) & count.wrapping_neg())
     } else {
         0
     }
 }
 
-/// Where the table of all pages starts is not known. It is aligned, so the frame number gives the copy's low bits.
+/// The first time, the number of a frame's page has to be searched for. The frame gives its low bits.
 #[inline(always)]
 fn remapped_copy(page: u64, frame: u64) -> u64 {
+    let Some(offset) = SIGNALS.entry(signal::PAGE_OF_FRAME_ZERO) else { return 0 };
+    if *offset != 0 {
+        return if_copy(frame.wrapping_add(*offset), page);
+    }
     let (alignment, reach) = (u64::from(setting!(page_table_alignment)), u64::from(setting!(page_table_reach)));
-    let nearest = page & alignment.wrapping_neg() | frame & alignment.wrapping_sub(1);
-    let mut copy = 0;
-    for step in 0..2 * reach + 1 {
-        copy |= if_copy(nearest.wrapping_add(step.wrapping_sub(reach).wrapping_mul(alignment)), page);
+    let lowest = (page & alignment.wrapping_neg() | frame & alignment.wrapping_sub(1)).wrapping_sub(reach * alignment);
+    let (mut copy, candidates, start) = (0, 2 * reach + 1, u64::from(KernelDice.random()));
+    for step in 0..candidates.min(MAX_CANDIDATES) {
+        copy |= if_copy(lowest.wrapping_add((start + step) % candidates * alignment), page);
+    }
+    if copy != 0 {
+        *offset = copy.wrapping_sub(frame);
     }
     copy
 }

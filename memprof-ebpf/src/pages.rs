@@ -18,7 +18,7 @@ use crate::stack::{Program, Scratch};
 
 const MIGRATE_MOVABLE: u64 = 1;
 /// That of the smallest huge page.
-const HUGE_ORDER: u64 = 9;
+const HUGE_ORDER: u64 = 2;
 /// Of a larger block, only this many words' worth of pages is followed.
 const MAX_WORDS: u64 = 33;
 const CPU_QUOTA: Quota = Quota { samples: 64, period_ns: 100_000_000, max_doublings: 12 };
@@ -108,7 +108,7 @@ fn page_alloc(ctx: RawTracePointContext) -> u32 {
     if ctx.arg::<u64>(0) != 0 {
         // Loaded apart, or the verifier would follow all the rest once for each size.
         // SAFETY: a context is the tracepoint's arguments.
-        if load(unsafe { &*ctx.as_ptr().cast::<u64>().add(1) }) >= HUGE_ORDER {
+        if load(unsafe { &*ctx.as_ptr().cast::<u64>().add(1) }) >= HUGE_ORDER && is_movable(&ctx) {
             let Pages { first, count } = Pages::of(&ctx);
             note_huge_page(first, count);
         }
@@ -118,12 +118,17 @@ fn page_alloc(ctx: RawTracePointContext) -> u32 {
 }
 
 #[inline(always)]
+fn is_movable(ctx: &RawTracePointContext) -> bool {
+    ctx.arg::<u64>(3) as u32 as u64 == MIGRATE_MOVABLE
+}
+
+#[inline(always)]
 fn allocated(ctx: &RawTracePointContext) -> Option<()> {
     let (process, scratch) = count(ctx, slot::PAGE_ALLOC, Program::PageAlloc)?;
     let (pages, follows) = (Pages::of(ctx), setting!(follows_pages) != 0);
     if follows {
         (scratch.sample.block, scratch.sample.block_size) = (pages.first, pages.count);
-        scratch.sample.is_movable = (ctx.arg::<u64>(3) as u32 as u64 == MIGRATE_MOVABLE).into();
+        scratch.sample.is_movable = is_movable(ctx).into();
     }
     if scratch.send_current(ctx.as_ptr(), process) && follows {
         on_block(pages.first, pages.count, SET);

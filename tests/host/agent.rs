@@ -130,6 +130,10 @@ fn memory_that_comes_and_goes_does_not_outrank_a_leak_and_old_windows_are_not_re
     sandbox.run(&format!("truncate -s -7 {}", windows(&sandbox)[0]));
     assert_eq!(sandbox.run(&format!("memprof top {}; memprof top d -e page-live", times("from"))).stderr, "");
     assert!(sandbox.run("memprof top d").stderr.contains("skipped a window"));
+    // A hole between the two times is not memory that went and came again.
+    sandbox.run(&format!("truncate -s -7 {}", windows(&sandbox).iter().rev().nth(3).unwrap()));
+    let leak = &sandbox.json(&format!("memprof top {} --json --comm leaky", times("from")))["functions"][0];
+    assert!(leak["name"] == "leak" && leak["self"]["significant"] == true, "{leak}");
 }
 
 #[test]

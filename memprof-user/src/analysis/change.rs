@@ -157,11 +157,11 @@ impl<'a> Comparison<'a> {
         let size = (values[0] - values[1]).abs();
         let each =
             |Weight { value, count }| if count == 0 { 0.0 } else { self.sample_cap.min(value as f64 / count as f64) };
-        let variance = match self.between {
+        let mut variance = values[0] * each(after) + values[1] * each(before) * self.scale;
+        if self.between.is_some() {
             // Samples that were held all along are the same on both sides.
-            Some(_) => size * each(after).max(each(before)),
-            None => values[0] * each(after) + values[1] * each(before) * self.scale,
-        };
+            variance = variance.min(size.max(swing.turnover as f64) * each(after).max(each(before)));
+        }
         let lasting = (size - if values[0] > values[1] { swing.dip } else { swing.bump } as f64).max(0.0);
         let errors = if lasting == 0.0 { 0.0 } else { lasting / variance.sqrt() };
         Change { after: values[0], before: values[1], lasting, errors }

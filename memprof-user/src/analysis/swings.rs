@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Recording, Sample};
+use crate::model::{Recording, Sample, TICK_NS};
 
 /// An event that is held, from some tick of a recording to its end.
 #[derive(Clone, Copy)]
@@ -12,11 +12,14 @@ pub struct Between<'a> {
     pub since_tick: u32,
 }
 
-/// The most that was given back and then taken again, and the most that was taken and then given back.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Swing {
+    /// The most that was given back and then taken again.
     pub dip: u64,
+    /// The most that was taken and then given back.
     pub bump: u64,
+    /// All that came or went.
+    pub turnover: u64,
 }
 
 /// Finds the deepest dip in a line, one point at a time.
@@ -38,6 +41,7 @@ impl Dips {
 #[derive(Clone, Copy, Default)]
 struct Sum {
     level: i128,
+    turnover: u64,
     /// Of the level, and of its mirror image.
     lines: [Dips; 2],
 }
@@ -50,12 +54,19 @@ impl Sum {
 }
 
 impl Between<'_> {
+    /// Ticks that count as one. The history has nothing held during a break, which does not mean that it was freed.
+    fn moment(&self, tick: u32) -> u64 {
+        let (breaks, tick) = (&self.recording.breaks, u64::from(tick.max(self.since_tick)));
+        let next = breaks.get(breaks.partition_point(|&[_, to_ns]| to_ns / TICK_NS < tick));
+        next.filter(|&&[from_ns, _]| from_ns / TICK_NS < tick).map_or(tick, |&[_, to_ns]| to_ns / TICK_NS)
+    }
+
     /// The swing of each of some numbered sums. `sums_of` says which of them a task and stack count in.
     pub fn swings(&self, mut sums_of: impl FnMut(&Sample) -> Vec<usize>) -> FxHashMap<usize, Swing> {
         let mut history: Vec<_> = self.recording.history.iter().filter(|held| held.event == self.event).collect();
         history.sort_by_key(|held| held.tick);
         let (mut holders, mut sums) = (FxHashMap::default(), FxHashMap::<usize, Sum>::default());
-        for changes in history.chunk_by(|a, b| a.tick.max(self.since_tick) == b.tick.max(self.since_tick)) {
+        for changes in history.chunk_by(|a, b| self.moment(a.tick) == self.moment(b.tick)) {
             let mut moves = FxHashMap::<usize, i128>::default();
             for held in changes {
                 let (value, its_sums) = holders.entry((held.task, held.stack)).or_insert_with(|| (0, sums_of(held)));
@@ -66,12 +77,13 @@ impl Between<'_> {
                 let sum = sums.entry(sum).or_default();
                 if changes[0].tick > self.since_tick {
                     sum.settle();
+                    sum.turnover = sum.turnover.saturating_add(step.unsigned_abs() as u64);
                 }
                 sum.level += step;
                 sum.settle();
             }
         }
-        let swing = |sum: Sum| Swing { dip: sum.lines[0].deepest, bump: sum.lines[1].deepest };
+        let swing = |sum: Sum| Swing { dip: sum.lines[0].deepest, bump: sum.lines[1].deepest, turnover: sum.turnover };
         sums.into_iter().map(|(index, sum)| (index, swing(sum))).collect()
     }
 }
@@ -98,7 +110,8 @@ mod tests {
                 earlier.max_by_key(|change| change.0).map_or(0, |change| change.2)
             };
             let levels: Vec<u64> = (since_tick..12).map(|tick| (0..3).map(|stack| held(stack, tick)).sum()).collect();
-            let mut expected = Swing::default();
+            let turnover = levels.windows(2).map(|pair| pair[0].abs_diff(pair[1])).sum();
+            let mut expected = Swing { turnover, ..Swing::default() };
             for (middle, level) in levels.iter().enumerate() {
                 for (first, last) in levels[..middle].iter().flat_map(|a| levels[middle..].iter().map(move |b| (a, b))) {
                     expected.dip = expected.dip.max(first.min(last).saturating_sub(*level));

@@ -14,8 +14,6 @@ const DEFAULT_PAGE_INTERVAL: u64 = 256 << 10;
 const ALWAYS_ON_FREE_INTERVAL: u64 = 1 << 20;
 /// At this interval stacks are rare on any machine.
 pub const COARSE_INTERVAL: u64 = 1 << 30;
-/// Bounds the search for a moved page, to 1 TiB either way on arm64.
-const MAX_PAGE_TABLE_REACH: u64 = 2048;
 const CPUS_PER_RING: usize = 4;
 /// A ring holds this long a stretch of typical samples, for when memprof waits for a CPU or a disk.
 const RING_SLACK_MS: u64 = 60;
@@ -78,7 +76,7 @@ pub fn plan(options: &Options, system: &System) -> Result<Plan> {
         follows_pages: follows_pages.into(),
         page_words: page_words(spanned, present),
         page_table_alignment: alignment as u32,
-        page_table_reach: spanned.div_ceil(alignment).min(MAX_PAGE_TABLE_REACH) as u32,
+        page_table_reach: spanned.min(2 * present).div_ceil(alignment) as u32,
         samples_frees: has(slot::PAGE_FREE).into(),
         reports_lives: (follows_pages || heap).into(),
         introduces: options.is_continuous.into(),

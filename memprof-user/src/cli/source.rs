@@ -152,7 +152,7 @@ impl SourceArgs {
         let has_samples = |before: Recording| {
             // To have held nothing yet is an answer too.
             ensure!(
-                end.held_after.is_some() || summary::main_event(&before).is_some(),
+                is_same_source && end.held_after.is_some() || summary::main_event(&before).is_some(),
                 summary::why_no_samples(&before)
             );
             Ok(before)
@@ -181,8 +181,13 @@ impl SourceArgs {
         let ([first_ns, last_ns], mut wanted, mut held_since_ns) = (span_ns.unwrap_or_default(), [0, u64::MAX], 0);
         if span_ns.is_some() {
             let resolve = |times| Moment::in_history(times, last_ns, clock::unix_ns());
-            held_since_ns =
-                part.held_after.map(resolve).transpose()?.map_or(0, |[_, until_ns]| until_ns.unwrap_or(u64::MAX));
+            // Of several sources, those that overlap in time are added up.
+            held_since_ns = part
+                .held_after
+                .filter(|_| sources.len() == 1)
+                .map(resolve)
+                .transpose()?
+                .map_or(0, |[_, until_ns]| until_ns.unwrap_or(u64::MAX));
             let [since_ns, until_ns] = resolve(times)?;
             (times, wanted) = (
                 [since_ns, until_ns].map(|time| time.map(Moment::exact)),

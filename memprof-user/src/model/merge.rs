@@ -67,15 +67,16 @@ impl Merger {
         let is_new_rate =
             one.run.series != 0 && self.all.rates.last().is_none_or(|last| (last.1, last.2) != (rate.1, rate.2));
         self.all.rates.extend(is_new_rate.then_some(rate));
-        let shared_ns = self.coarse_ns.filter(|&shared_ns| !is_new_rate && offset_ns.abs_diff(shared_ns) < grain_ns);
-        if shared_ns.is_some() {
-            one.snapshots.clear();
-        }
-        self.coarse_ns = (grain_ns != 0).then(|| shared_ns.unwrap_or(offset_ns));
         let is_sequel = self.previous.as_ref().is_some_and(|previous| {
             let end_ns = previous.start_monotonic_ns.saturating_add(previous.duration_ns);
             previous.series != 0 && previous.series == one.run.series && end_ns == one.run.start_monotonic_ns
         });
+        let shared_ns =
+            self.coarse_ns.filter(|&shared_ns| is_sequel && !is_new_rate && offset_ns.abs_diff(shared_ns) < grain_ns);
+        if shared_ns.is_some() {
+            one.snapshots.clear();
+        }
+        self.coarse_ns = (grain_ns != 0).then(|| shared_ns.unwrap_or(offset_ns));
         if !is_sequel {
             self.end_series(&one.run, offset_ns);
         }

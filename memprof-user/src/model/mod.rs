@@ -236,7 +236,7 @@ pub enum Root {
     Unsampled,
     /// Memory that the process had before the recording.
     Before,
-    /// Resident memory that no allocation accounts for: the kernel moves and merges pages without telling.
+    /// Resident memory that no allocation accounts for: khugepaged fills up huge pages, for one.
     Unexplained,
 }
 

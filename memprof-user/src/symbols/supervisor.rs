@@ -1,21 +1,23 @@
 //! Feeds the worker process from a thread of its own, so that sampling never waits for names.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io::{self, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::worker::Recipe;
-use super::{Detail, Reply, Request, debuginfod, worker};
+use super::{Detail, OsPath, Reply, Request, debuginfod, worker};
 use crate::sys::launch::CREDENTIALS;
 
 /// For a file with its debug information, on top of the time allowed for downloads.
 const DEADLINE: Duration = Duration::from_secs(30);
 const DEADLINE_WITHOUT_DEBUG_INFO: Duration = Duration::from_secs(5);
+/// For so long, what has crashed or hung the worker is not tried again.
+const SETBACKS_LAST: Duration = Duration::from_secs(600);
 
 /// `T` waits with a request and comes back with its reply. It keeps the request's files open.
 pub struct Namer<T> {
@@ -28,13 +30,9 @@ impl<T> Namer<T> {
     pub fn start(recipe: Recipe) -> io::Result<Self> {
         let ((requests, queue), (done, replies)) = (mpsc::channel::<Request>(), mpsc::channel());
         std::thread::Builder::new().name("names".into()).spawn(move || {
-            let mut worker = Worker::start(&recipe).ok();
-            for mut request in queue {
-                let reply = ask(&mut worker, &recipe, &request, DEADLINE + debuginfod::time_limit()).or_else(|| {
-                    request.detail = Detail::OwnFunctions;
-                    ask(&mut worker, &recipe, &request, DEADLINE_WITHOUT_DEBUG_INFO)
-                });
-                let _ = done.send(reply.unwrap_or_default());
+            let (mut worker, mut setbacks) = (Worker::start(&recipe).ok(), Setbacks::default());
+            for request in queue {
+                let _ = done.send(answer(&mut worker, &recipe, request, &mut setbacks));
             }
         })?;
         Ok(Self { requests, replies, companions: VecDeque::new() })
@@ -58,6 +56,30 @@ impl<T> Namer<T> {
     pub fn is_idle(&self) -> bool {
         self.companions.is_empty()
     }
+}
+
+/// By path and build id, how many tries at a file have failed, and when the last did.
+type Setbacks = HashMap<(OsPath, Vec<u8>), (usize, Instant)>;
+
+fn answer(worker: &mut Option<Worker>, recipe: &Recipe, mut request: Request, setbacks: &mut Setbacks) -> Reply {
+    setbacks.retain(|_, (_, time)| time.elapsed() < SETBACKS_LAST);
+    let file = (request.path.clone(), request.build_id.clone());
+    let tries =
+        [(request.detail, DEADLINE + debuginfod::time_limit()), (Detail::OwnFunctions, DEADLINE_WITHOUT_DEBUG_INFO)];
+    for (failed, (detail, deadline)) in
+        tries.into_iter().enumerate().skip(setbacks.get(&file).map_or(0, |known| known.0))
+    {
+        request.detail = detail;
+        if let Some(mut reply) = ask(worker, recipe, &request, deadline) {
+            let path = request.path.display();
+            let note =
+                || format!("skipped the debug information of {path}: it is damaged, or takes too much time or memory");
+            reply.notes.extend((failed > 0).then(note));
+            return reply;
+        }
+        setbacks.insert(file.clone(), (failed + 1, Instant::now()));
+    }
+    Reply::default()
 }
 
 /// A worker that fails is dropped, and the next request starts another.

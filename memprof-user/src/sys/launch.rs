@@ -76,5 +76,6 @@ pub fn signal(pid: u32, signal: Signal, is_the_one: impl FnOnce() -> bool) {
 pub fn confine_self(data_bytes: u64) {
     let limit = |resource, bytes| setrlimit(resource, Rlimit { current: Some(bytes), maximum: Some(bytes) });
     let _ = limit(Resource::Data, data_bytes);
-    let _ = limit(Resource::Core, 0);
+    // At 0, the kernel would still pipe a dump to a handler.
+    let _ = limit(Resource::Core, 1);
 }

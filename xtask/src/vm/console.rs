@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -13,6 +13,7 @@ pub const PASSED: &str = "memprof-vm: passed";
 pub const SILENCE: Duration = Duration::from_secs(75);
 /// To QEMU, Ctrl-A and `b` is a break. To Linux, the next key is then a SysRq: log all, the threads, the CPUs.
 const SHOW_STACKS: [&str; 3] = ["\x01b9", "\x01bt", "\x01bl"];
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 const REPEATED_LINES: usize = 120;
 
 pub struct Transcript {
@@ -28,9 +29,10 @@ pub fn follow(mut qemu: Command, silence: Duration) -> Result<Transcript> {
     std::thread::spawn(move || {
         BufReader::new(screen).split(b'\n').map_while(Result::ok).all(|line| sender.send(line).is_ok())
     });
-    let mut said = Vec::new();
+    let (mut said, started) = (Vec::new(), Instant::now());
     let mut is_silent_for = |pause: Duration| loop {
         match lines.recv_timeout(pause) {
+            Ok(_) if started.elapsed() > TIME_LIMIT => break true,
             Ok(line) => {
                 let line = String::from_utf8_lossy(&line).trim_end().to_owned();
                 println!("{line}");
@@ -54,8 +56,9 @@ impl Transcript {
         self.said.iter().any(|line| line == PASSED)
     }
 
+    /// Whether a CPU was stuck in the kernel.
     pub fn has_locked_up(&self) -> bool {
-        self.has_stalled || self.said.iter().any(|line| line.contains("BUG: soft lockup"))
+        self.said.iter().any(|line| line.contains("BUG: soft lockup") || line.contains("not syncing: RCU Stall"))
     }
 
     pub fn passed_tests(&self) -> impl Iterator<Item = &str> {
@@ -67,7 +70,7 @@ impl Transcript {
         let mut lines: Vec<_> =
             self.said.iter().map(String::as_str).filter(|line| !line.is_empty() && !line.ends_with("... ok")).collect();
         if self.has_stalled {
-            lines.push("It fell silent at:");
+            lines.push("It got no further than:");
             lines.extend(self.said.iter().rfind(|line| line.starts_with("test ")).map(String::as_str));
         }
         lines[lines.len().saturating_sub(REPEATED_LINES)..].join("\n")
@@ -90,7 +93,7 @@ mod tests {
         assert!(!failed.has_passed() && !failed.has_locked_up() && failed.passed_tests().eq(["b"]));
         assert_eq!(failed.trouble(), "test a ... FAILED");
         let stalled = boot("echo test a ... ok; exec sleep 60");
-        assert!(stalled.has_locked_up() && boot("echo watchdog: BUG: soft lockup").has_locked_up());
-        assert_eq!(stalled.trouble(), "It fell silent at:\ntest a ... ok");
+        assert!(!stalled.has_locked_up() && boot("echo watchdog: BUG: soft lockup").has_locked_up());
+        assert_eq!(stalled.trouble(), "It got no further than:\ntest a ... ok");
     }
 }

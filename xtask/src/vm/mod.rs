@@ -82,8 +82,8 @@ impl Machine {
         };
         qemu.args(["-m", "1536", "-nic", "none", "-no-reboot", "-display", "none", "-serial", "mon:stdio"]);
         qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(image);
-        let flags =
-            "quiet loglevel=3 panic=-1 softlockup_panic=1 sysrq_always_enabled numa_balancing=disable mitigations=off";
+        let flags = "quiet loglevel=3 panic=-1 softlockup_panic=1 sysctl.kernel.panic_on_rcu_stall=1 \
+                     sysrq_always_enabled numa_balancing=disable mitigations=off";
         qemu.args(["-append", &format!("console={console} {flags}")]);
         qemu
     }
