@@ -22,7 +22,7 @@ fn filled_blocks_are_both_heap_and_pages() {
             .fact("value")
             / MIB
     };
-    assert_close(column("heap_fill_huge", "if ($2 > value) value = $2"), 100.0, 0.05);
+    assert_close(column("heap_fill_huge", "if ($2 != \"NaN\" && $2 > value) value = $2"), 100.0, 0.05);
     assert_close(column("heap_fill_huge", "if ($4 > value) value = $4"), 100.0, 0.05);
     // The last whole reading before the exit.
     let at_end = |name| column(name, "value = before; before = $4");

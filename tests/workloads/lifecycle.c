@@ -45,7 +45,8 @@ static pid_t in_child(void (*work)(void), char **command) {
     pid_t child = fork();
     CHECK(child >= 0);
     if (child == 0) {
-        if (work) touch_outer_frames(), work();
+        /* The first reading of the clock binds a symbol and faults pages in, which is not part of the work. */
+        if (work) touch_outer_frames(), cpu_seconds(), work();
         if (command) execvp(command[0], command);
         _exit(0);
     }
