@@ -40,7 +40,7 @@ fn ten_thousand_forks_or_threads_have_their_whole_time() {
         let output = sandbox.run(&format!("memprof record -F 999 -- lifecycle {mode} 10000"));
         let folded = sandbox.folded("");
         assert_time(folded.total(), output.fact("cpu"), 0.1);
-        assert_time(folded.value("slice"), 10_000.0 * 100e-6, 0.25);
+        assert_time(folded.value("slice"), output.fact("slices"), 0.25);
         assert!(folded.value("[incomplete]") + folded.value("[lost]") < 0.03 * folded.total(), "{mode}");
         assert_eq!(sandbox.processes("lifecycle").len(), processes);
     }

@@ -1,5 +1,7 @@
 /* lifecycle MODE ...: forks, execs and exits in the ways that trip profilers up. */
 #include <pthread.h>
+#include <stdint.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -14,8 +16,18 @@ static FRAME void named_work(void) { burn(0.3); }
 
 static FRAME void slice(void) { REPEAT_FOR(100e-6, count_to(5000)); }
 
-static FRAME void *slice_then_wait(void *barrier) {
+/* Shared with the children. A slice overruns by its last step, which is slow in a new process. */
+static uint64_t *slices_ns;
+
+static void timed_slice(void) {
+    double start = cpu_seconds();
     slice();
+    uint64_t spent_ns = (uint64_t)((cpu_seconds() - start) * 1e9);
+    __atomic_add_fetch(slices_ns, spent_ns, __ATOMIC_RELAXED);
+}
+
+static FRAME void *slice_then_wait(void *barrier) {
+    timed_slice();
     pthread_barrier_wait(barrier);
     return NULL;
 }
@@ -45,8 +57,7 @@ static pid_t in_child(void (*work)(void), char **command) {
     pid_t child = fork();
     CHECK(child >= 0);
     if (child == 0) {
-        /* The first reading of the clock binds a symbol and faults pages in, which is not part of the work. */
-        if (work) touch_outer_frames(), cpu_seconds(), work();
+        if (work) touch_outer_frames(), work();
         if (command) execvp(command[0], command);
         _exit(0);
     }
@@ -76,10 +87,12 @@ int main(int argc, char **argv) {
         return 0;
     } else if (is(argv[1], "repeat")) {
         for (int i = 0; i < (int)number(argv[2]); i++) in_child(NULL, argv + 3);
-    } else if (is(argv[1], "forks")) {
-        for (int i = 0; i < (int)number(argv[2]); i++) in_child(slice, NULL);
-    } else if (is(argv[1], "threads")) {
-        start_threads((unsigned)number(argv[2]));
+    } else if (is(argv[1], "forks") || is(argv[1], "threads")) {
+        slices_ns = mmap(NULL, sizeof *slices_ns, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        CHECK(slices_ns != MAP_FAILED);
+        if (is(argv[1], "threads")) start_threads((unsigned)number(argv[2]));
+        for (int i = 0; is(argv[1], "forks") && i < (int)number(argv[2]); i++) in_child(timed_slice, NULL);
+        report("slices", (double)*slices_ns / 1e9);
     } else if (is(argv[1], "fork-exec")) {
         in_child(before_exec, argv + 2);
     } else if (is(argv[1], "reuse-pid")) {
