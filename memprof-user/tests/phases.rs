@@ -12,7 +12,7 @@ fn a_phase_selects_its_samples_and_is_in_the_trace() {
     }
     let mark = |name: &str, tick: u64| Mark { name: name.to_owned(), time_ns: tick * TICK_NS, process: None };
     let recording = builder.finish(Recording {
-        run: Run { start_unix_ns: 1_000_000_000, duration_ns: 10 * TICK_NS, ..Run::default() },
+        run: Run { start_unix_ns: 1_000_000_000, duration_ns: 9 * TICK_NS + 1, ..Run::default() },
         events: vec![Event::new(CPU, Unit::Nanoseconds)],
         marks: vec![mark("warm", 2), mark("load", 5)],
         ..Recording::default()

@@ -72,8 +72,9 @@ impl Filter {
         recording.history.retain(takes);
 
         let time_ns = self.since_ns.unwrap_or(0)..self.until_ns.unwrap_or(u64::MAX);
-        let ticks = nearest_tick(time_ns.start)..nearest_tick(time_ns.end);
+        // The last tick may be cut short before its middle.
         let runs_to_end = time_ns.end >= recording.run.duration_ns;
+        let ticks = nearest_tick(time_ns.start)..if runs_to_end { u32::MAX } else { nearest_tick(time_ns.end) };
         for event in 0..recording.events.len() as u32 {
             narrow_event(recording, event, &ticks, runs_to_end, by_task);
         }

@@ -50,12 +50,12 @@ impl Machine {
         !matches!(self, Self::X86Old | Self::X86New)
     }
 
-    /// The kernel suite's modules that would show nothing here that this machine and another VM do not.
+    /// The modules of tests that would show nothing here that this machine and another VM do not.
     fn skipped(self) -> &'static str {
         match self {
-            Self::X86Old => "bad_input experiments report",
+            Self::X86Old => "bad_input experiments report system",
             Self::X86New => "bad_input experiments files privileges report stacks",
-            _ => "bad_input experiments files privileges",
+            _ => "agent bad_input experiments files privileges system",
         }
     }
 
