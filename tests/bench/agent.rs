@@ -148,7 +148,7 @@ pub fn soak() {
     );
     let output = sandbox.isolated(
         "agent; (while sleep 60; do echo $(ls /proc/$A/fd | wc -l) >> descriptors; done) &
-         lifecycle repeat 1 sh work; echo started $(cat /proc/sys/kernel/ns_last_pid); finish",
+         lifecycle repeat 1 sh work; finish",
     );
     header(&["minute", "memory with maps", "descriptors"]);
     let (windows, descriptors) = (sandbox.logged("window"), sandbox.read("descriptors"));
